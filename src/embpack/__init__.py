@@ -1,0 +1,34 @@
+"""Small, fast embedding tables for PyTorch: quantize, run, evaluate, export."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from embpack.formats import Format as Format
+    from embpack.quantizers import quantize as quantize
+    from embpack.tables import AdaptiveTable as AdaptiveTable
+    from embpack.tables import PackedTable as PackedTable
+    from embpack.tables import from_fused as from_fused
+
+__version__ = "0.1.0"
+
+# Importing torch takes seconds, so a name's module loads on first use.
+_HOMES = {
+    "AdaptiveTable": "tables",
+    "Format": "formats",
+    "PackedTable": "tables",
+    "from_fused": "tables",
+    "quantize": "quantizers",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'embpack' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"embpack.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,150 @@
+"""The layout of an adaptive table: one byte string that holds a row map, a transform and tiers."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from embpack.formats.packed import Format, check_count, dtype_name
+from embpack.formats.packing import as_bytes, from_bytes
+from embpack.formats.transform import Transform
+
+# Tier 0 stores nothing: its rows are exact zeros.
+TIER_BITS = (0, 1, 2, 3, 4, 5, 6, 8)
+# A row's 16-bit map entry is its tier, then its place among that tier's rows of its block.
+PLACE_BITS = 13
+BLOCK_ROWS = 1 << PLACE_BITS
+MAX_RANK = 64
+MAX_ROWS = 2**36
+
+
+def map_block(tiers: Tensor) -> tuple[Tensor, Tensor]:
+    """A block's map entries as bytes, and its rows in each tier, from indices into TIER_BITS."""
+    tiers = tiers.long()
+    member = torch.nn.functional.one_hot(tiers, len(TIER_BITS))
+    entries = tiers << PLACE_BITS | (member.cumsum(0).gather(1, tiers[:, None])[:, 0] - 1)
+    entry_bytes = torch.stack([entries & 255, entries >> 8], dim=1).to(torch.uint8)
+    return entry_bytes.flatten(), member.sum(0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptiveFormat:
+    """Sections, in order: `starts`, `transform`, `map`, then each tier's packed rows."""
+
+    width: int
+    tier_rows: tuple[int, ...]  # how many rows have each of TIER_BITS
+    rank: int
+    scale_dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tier_rows, tuple) or len(self.tier_rows) != len(TIER_BITS):
+            raise ValueError(f"tier_rows must be {len(TIER_BITS)} counts, got {self.tier_rows!r}")
+        for count in self.tier_rows:
+            check_count("a tier's row count", count, 0, MAX_ROWS)
+        check_count("rank", self.rank, 0, MAX_RANK)
+        self.tier_format(1)  # checks the width and the scale type
+
+    @property
+    def rows(self) -> int:
+        return sum(self.tier_rows)
+
+    @property
+    def tiers(self) -> dict[int, int]:
+        """Row counts by bit width, for the widths in use."""
+        return {bits: rows for bits, rows in zip(TIER_BITS, self.tier_rows, strict=True) if rows}
+
+    def tier_format(self, bits: int) -> Format:
+        return Format(
+            bits=bits,
+            group_size="row",
+            grid="centered",
+            scale_dtype=self.scale_dtype,
+            width=self.width,
+        )
+
+    @property
+    def sections(self) -> dict[str | int, slice]:
+        """Where each section lies. Tiers go by their bit width."""
+        sizes: dict[str | int, int] = {
+            "starts": -(-self.rows // BLOCK_ROWS) * len(TIER_BITS) * 8,
+            "transform": (3 + 2 * self.rank) * self.width * 4,
+            "map": self.rows * 2,
+        }
+        for bits, rows in self.tiers.items():
+            if bits:
+                sizes[bits] = rows * self.tier_format(bits).row_bytes
+        sections, start = {}, 0
+        for name, size in sizes.items():
+            sections[name] = slice(start, start + size)
+            start += size
+        return sections
+
+    @property
+    def nbytes(self) -> int:
+        return int(max(section.stop for section in self.sections.values()))
+
+    @property
+    def spec(self) -> str:
+        """This format as JSON text: how files and operators carry it."""
+        fields = vars(self) | {"scale_dtype": dtype_name(self.scale_dtype)}
+        return json.dumps({"kind": "adaptive", **fields}, separators=(",", ":"))
+
+    def rows_of(self, data: Tensor) -> int:
+        """The number of rows in `data`, whose type and shape must fit this format."""
+        if data.dtype != torch.uint8 or data.dim() != 1 or data.shape[0] != self.nbytes:
+            raise ValueError(
+                f"an adaptive table of {self.rows} x {self.width} with these tiers is uint8 "
+                f"[{self.nbytes}], got {dtype_name(data.dtype)} {list(data.shape)}"
+            )
+        return self.rows
+
+    def read_transform(self, data: Tensor) -> Transform:
+        vectors = from_bytes(data[self.sections["transform"]], torch.float32)
+        return Transform.from_vectors(vectors.view(-1, self.width))
+
+    def read_tiers(self, data: Tensor) -> dict[int, Tensor]:
+        """Views of each stored tier's packed rows, by bit width."""
+        sections = self.sections
+        return {b: data[sections[b]].view(rows, -1) for b, rows in self.tiers.items() if b}
+
+    def locate(self, data: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """For 1-D ids: each one's tier, as an index into TIER_BITS, and its row in that tier."""
+        sections = self.sections
+        low, high = data[sections["map"]].view(-1, 2).index_select(0, ids).long().unbind(1)
+        entries = low | high << 8
+        tiers = entries >> PLACE_BITS
+        starts = data[sections["starts"]].view(-1, 8)
+        start = starts.index_select(0, (ids >> PLACE_BITS) * len(TIER_BITS) + tiers)
+        return tiers, from_bytes(start, torch.int64)[:, 0] + (entries & (BLOCK_ROWS - 1))
+
+    def assemble(self, transform: Transform, tiers: Tensor, packed: Mapping[int, Tensor]) -> Tensor:
+        """A table's bytes, from each row's index into TIER_BITS and each width's rows in order."""
+        blocks = [map_block(block) for block in tiers.split(BLOCK_ROWS) if len(block)]
+        counts = torch.stack([count for _, count in blocks]) if blocks else tiers.new_zeros(0, 8)
+        pieces = [
+            as_bytes((counts.cumsum(0) - counts).long()),
+            as_bytes(transform.vectors().float()),
+            *(entries for entries, _ in blocks),
+            *(packed[bits] for bits in self.tiers if bits),
+        ]
+        return torch.cat([piece.flatten() for piece in pieces])
+
+    def check_map(self, data: Tensor) -> None:
+        """Raise ValueError unless the row map gives each stored row exactly one id, in order."""
+        sections = self.sections
+        starts = from_bytes(data[sections["starts"]], torch.int64).view(-1, len(TIER_BITS))
+        seen = starts.new_zeros(len(TIER_BITS))
+        for block, start in enumerate(starts):
+            entries = data[sections["map"]][2 * block * BLOCK_ROWS :][: 2 * BLOCK_ROWS]
+            expected, counts = map_block(entries[1::2] >> (PLACE_BITS - 8))
+            if not torch.equal(entries, expected) or not torch.equal(start, seen):
+                raise ValueError(f"the row map is damaged from row {block * BLOCK_ROWS} on")
+            seen += counts
+        if tuple(seen.tolist()) != self.tier_rows:
+            raise ValueError(f"the row map has tiers of {seen.tolist()}, not {self.tier_rows}")
+
+    def __str__(self) -> str:
+        widths = ", ".join(str(bits) for bits in self.tiers if bits) or "0"
+        return f"adaptive, tiers of {widths} bits, {dtype_name(self.scale_dtype)} scales"

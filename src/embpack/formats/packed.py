@@ -1,0 +1,106 @@
+"""The layout of one packed row."""
+
+import json
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+
+Grid = Literal["offset", "zero_point", "symmetric", "centered"]
+GroupSize = int | Literal["row"]
+
+GRIDS: tuple[Grid, ...] = get_args(Grid)
+CODE_BITS = (1, 2, 3, 4, 5, 6, 8)
+SCALE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+MAX_WIDTH = 2**24
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def check_count(name: str, value: object, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, got {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """A row is its codes, lowest bits first, then a scale for each group, then their offsets.
+
+    A value is `code * scale + offset`. The grid says where the offset comes from:
+
+    - `offset`: stored, in the scales' type
+    - `zero_point`: `-z * scale`, with `z` stored in one byte
+    - `symmetric`: `-2**(bits - 1) * scale`
+    - `centered`: `-(2**bits - 1) / 2 * scale`
+    """
+
+    bits: int
+    group_size: GroupSize
+    grid: Grid
+    scale_dtype: torch.dtype
+    width: int
+
+    def __post_init__(self) -> None:
+        if type(self.bits) is not int or self.bits not in CODE_BITS:
+            raise ValueError(f"bits must be one of {CODE_BITS}, got {self.bits!r}")
+        if self.group_size != "row":
+            check_count('group_size, unless "row",', self.group_size, 1, MAX_WIDTH)
+        if self.grid not in GRIDS:
+            raise ValueError(f"grid must be one of {', '.join(GRIDS)}, got {self.grid!r}")
+        if self.scale_dtype not in SCALE_DTYPES.values():
+            names = ", ".join(SCALE_DTYPES)
+            raise ValueError(f"scale_dtype must be one of {names}, got {self.scale_dtype!r}")
+        check_count("width", self.width, 1, MAX_WIDTH)
+
+    @property
+    def group_width(self) -> int:
+        """Columns in every group but the last, which may be shorter."""
+        return self.width if self.group_size == "row" else min(self.group_size, self.width)
+
+    @property
+    def groups(self) -> int:
+        return -(-self.width // self.group_width)
+
+    @property
+    def max_code(self) -> int:
+        return (1 << self.bits) - 1
+
+    @property
+    def implied_zero_point(self) -> float:
+        """The code that means zero on the `symmetric` and `centered` grids; 0 on the others."""
+        implied = {"symmetric": (self.max_code + 1) / 2, "centered": self.max_code / 2}
+        return implied.get(self.grid, 0.0)
+
+    @property
+    def code_bytes(self) -> int:
+        return (self.width * self.bits + 7) // 8
+
+    @property
+    def scale_bytes(self) -> int:
+        return self.groups * self.scale_dtype.itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        offset_bytes = {"offset": self.scale_bytes, "zero_point": self.groups}.get(self.grid, 0)
+        return self.code_bytes + self.scale_bytes + offset_bytes
+
+    @property
+    def spec(self) -> str:
+        """This format as JSON text: how files and operators carry it."""
+        fields = vars(self) | {"scale_dtype": dtype_name(self.scale_dtype)}
+        return json.dumps({"kind": "packed", **fields}, separators=(",", ":"))
+
+    def rows_of(self, data: torch.Tensor) -> int:
+        """The number of rows in `data`, whose type and shape must fit this format."""
+        if data.dtype != torch.uint8 or data.dim() != 2 or data.shape[1] != self.row_bytes:
+            raise ValueError(
+                f"a table of width {self.width} at {self} is uint8 [rows, {self.row_bytes}], "
+                f"got {dtype_name(data.dtype)} {list(data.shape)}"
+            )
+        return data.shape[0]
+
+    def __str__(self) -> str:
+        groups = "per row" if self.group_size == "row" else f"groups of {self.group_size}"
+        return f"{self.bits} bits, {groups}, {self.grid}, {dtype_name(self.scale_dtype)} scales"

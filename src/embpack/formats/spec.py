@@ -1,0 +1,29 @@
+"""Reads a format back from its JSON text."""
+
+import json
+from functools import lru_cache
+
+from embpack.formats.adaptive import AdaptiveFormat
+from embpack.formats.packed import SCALE_DTYPES, Format
+
+AnyFormat = Format | AdaptiveFormat
+
+MAX_SPEC_LENGTH = 512
+
+
+@lru_cache(maxsize=4096)
+def format_from_spec(spec: str) -> AnyFormat:
+    """The inverse of `Format.spec` and `AdaptiveFormat.spec`. Raises ValueError for other text."""
+    if len(spec) > MAX_SPEC_LENGTH:
+        raise ValueError(f"a table format has at most {MAX_SPEC_LENGTH} characters")
+    try:
+        fields = {**json.loads(spec)}
+        kind = fields.pop("kind")
+        fields["scale_dtype"] = SCALE_DTYPES.get(fields["scale_dtype"], fields["scale_dtype"])
+        if kind == "packed":
+            return Format(**fields)
+        if kind == "adaptive":
+            return AdaptiveFormat(**fields | {"tier_rows": tuple(fields["tier_rows"])})
+    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        raise ValueError(f"not a table format: {spec!r} ({error!r})") from None
+    raise ValueError(f"unknown kind of table {kind!r}; a newer embpack may read it")

@@ -1,0 +1,120 @@
+"""The formats that each runtime takes. The quantizer and the exporters read the same lists."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import torch
+
+from embpack.formats.adaptive import AdaptiveFormat
+from embpack.formats.packed import GRIDS, SCALE_DTYPES, Format
+from embpack.formats.spec import AnyFormat
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """One family of packed formats."""
+
+    bits: tuple[int, ...]
+    grids: tuple[str, ...] = GRIDS
+    scale_dtypes: tuple[torch.dtype, ...] = tuple(SCALE_DTYPES.values())
+    per_row: bool = True
+    group_sizes: Container[int] = ()
+    ragged: bool = False
+    whole_bytes: bool = True  # the codes of a row must fill whole bytes
+
+    def allows(self, fmt: Format) -> bool:
+        grouping = (self.per_row and fmt.groups == 1) or (
+            fmt.group_size != "row"
+            and fmt.group_size in self.group_sizes
+            and (self.ragged or fmt.width % fmt.group_size == 0)
+        )
+        return (
+            grouping
+            and fmt.bits in self.bits
+            and fmt.grid in self.grids
+            and fmt.scale_dtype in self.scale_dtypes
+            and not (self.whole_bytes and fmt.width * fmt.bits % 8)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    name: str
+    summary: str  # what it takes, in words, for messages
+    rules: tuple[Rule, ...]
+    tiers: tuple[int, ...] = ()  # the adaptive tiers that it takes, if any
+    signed_scales: bool = True
+
+    def takes(self, fmt: AnyFormat) -> bool:
+        if isinstance(fmt, AdaptiveFormat):
+            return bool(self.tiers) and set(fmt.tiers) <= {0, *self.tiers}
+        return any(rule.allows(fmt) for rule in self.rules)
+
+
+_HALF = (torch.float16,)
+_POWERS_OF_TWO = tuple(2**power for power in range(4, 13))
+_INTEGER_ZERO = ("symmetric", "zero_point")
+
+FUSED_RULES = (
+    Rule(bits=(8,), grids=("offset",), scale_dtypes=(torch.float32,)),
+    Rule(bits=(4, 2), grids=("offset",), scale_dtypes=_HALF),
+)
+
+_TARGETS = (
+    Target(
+        name="onnx",
+        summary="2, 4 or 8 bits on the symmetric or zero_point grid, per row or in groups of a "
+        "power of two from 16; or adaptive tiers 2, 4 and 8",
+        rules=(Rule(bits=(2, 4, 8), grids=_INTEGER_ZERO, group_sizes=_POWERS_OF_TWO, ragged=True),),
+        tiers=(2, 4, 8),
+    ),
+    Target(
+        name="executorch",
+        summary="2, 4 or 8 bits, per row or in groups that divide the width; "
+        "or adaptive tiers 2, 4 and 8",
+        rules=(Rule(bits=(2, 4, 8), group_sizes=range(1, 2**24)),),
+        tiers=(2, 4, 8),
+        signed_scales=False,
+    ),
+    Target(
+        name="qnn",
+        summary="2, 4 or 8 bits on the symmetric grid, per row or in groups that divide the width",
+        rules=(Rule(bits=(2, 4, 8), grids=("symmetric",), group_sizes=_POWERS_OF_TWO),),
+    ),
+    Target(
+        name="circle",
+        summary="4 or 8 bits per row on the zero_point or symmetric grid",
+        rules=(Rule(bits=(4, 8), grids=_INTEGER_ZERO),),
+        signed_scales=False,
+    ),
+    Target(
+        name="gguf",
+        summary="4 or 8 bits on the symmetric grid in whole groups of 32, with float16 scales",
+        rules=(
+            Rule(
+                bits=(4, 8),
+                grids=("symmetric",),
+                scale_dtypes=_HALF,
+                per_row=False,
+                group_sizes=(32,),
+            ),
+        ),
+    ),
+    Target(
+        name="acc",
+        summary="8 or 4 bits per row on the offset grid, as PyTorch's fused rows",
+        rules=(FUSED_RULES[0], Rule(bits=(4,), grids=("offset",), scale_dtypes=_HALF)),
+    ),
+    Target(
+        name="fbgemm",
+        summary="2, 4 or 8 bits per row on the offset grid, with float16 scales",
+        rules=(Rule(bits=(2, 4, 8), grids=("offset",), scale_dtypes=_HALF),),
+    ),
+)
+TARGETS = {target.name: target for target in _TARGETS}
+
+
+def get_target(name: str) -> Target:
+    if name not in TARGETS:
+        raise ValueError(f"target must be one of {', '.join(TARGETS)}, got {name!r}")
+    return TARGETS[name]

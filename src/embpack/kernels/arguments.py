@@ -1,0 +1,125 @@
+"""Checks of the operators' types and shapes. They read no values, so they hold when tracing."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from embpack.formats import AnyFormat, dtype_name, format_from_spec
+
+MODES = ("sum", "mean", "max")
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INDEX_DTYPES = (torch.int64, torch.int32)
+
+
+def _check_tensor(name: str, value: Tensor, dtypes: Sequence[torch.dtype], data: Tensor) -> None:
+    if value.dtype not in dtypes:
+        names = " or ".join(map(dtype_name, dtypes))
+        raise TypeError(f"{name} must be {names}, got {dtype_name(value.dtype)}")
+    if value.device != data.device:
+        raise ValueError(f"{name} is on {value.device}, but the table is on {data.device}")
+
+
+def _check_index_vector(name: str, value: Tensor, data: Tensor) -> None:
+    _check_tensor(name, value, _INDEX_DTYPES, data)
+    if value.dim() != 1:
+        raise ValueError(f"{name} must be 1-D, got shape {list(value.shape)}")
+
+
+def _check_table(data: Tensor, spec: str, dtype: torch.dtype) -> AnyFormat:
+    fmt = format_from_spec(spec)
+    fmt.rows_of(data)
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"the result must have a floating-point type, got {dtype}")
+    return fmt
+
+
+def _check_pooling(data: Tensor, ids: Tensor, mode: str, weights: Tensor | None) -> None:
+    if mode not in MODES:
+        raise ValueError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
+    if weights is not None:
+        _check_tensor("per_sample_weights", weights, FLOAT_DTYPES, data)
+        if weights.shape != ids.shape:
+            raise ValueError(
+                f"per_sample_weights must have the ids' shape {list(ids.shape)}, "
+                f"got {list(weights.shape)}"
+            )
+
+
+def check_lookup(
+    data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, dtype: torch.dtype
+) -> AnyFormat:
+    _check_tensor("ids", ids, _INDEX_DTYPES, data)
+    if row_map is not None:
+        _check_index_vector("row_map", row_map, data)
+    return _check_table(data, spec, dtype)
+
+
+def check_bag(
+    data: Tensor,
+    spec: str,
+    ids: Tensor,
+    offsets: Tensor,
+    mode: str,
+    weights: Tensor | None,
+    padding_idx: int,
+    include_last_offset: bool,
+    row_map: Tensor | None,
+    dtype: torch.dtype,
+) -> tuple[int, int]:
+    """The shape of the result."""
+    fmt = check_lookup(data, spec, ids, row_map, dtype)
+    _check_index_vector("ids", ids, data)
+    _check_index_vector("offsets", offsets, data)
+    _check_pooling(data, ids, mode, weights)
+    if weights is not None and mode != "sum":
+        raise ValueError(f'per_sample_weights need mode="sum", got {mode!r}')
+    if include_last_offset and offsets.shape[0] == 0:
+        raise ValueError("include_last_offset needs at least one offset")
+    return offsets.shape[0] - int(include_last_offset), fmt.width
+
+
+def check_many_bags(
+    datas: Sequence[Tensor],
+    specs: Sequence[str],
+    modes: Sequence[str],
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    dtype: torch.dtype,
+) -> tuple[int, int]:
+    """The shape of the result. The tables' own shapes are left to `check_tables`."""
+    if not len(datas) == len(specs) == len(modes) > 0:
+        raise ValueError("there must be at least one feature, each with a table and a mode")
+    _check_table(datas[0], specs[0], dtype)
+    _check_index_vector("ids", ids, datas[0])
+    _check_index_vector("offsets", offsets, datas[0])
+    for mode in set(modes):
+        _check_pooling(datas[0], ids, mode, weights)
+    bags = offsets.shape[0] - 1
+    if bags < 0 or bags % len(datas):
+        raise ValueError(
+            f"{len(datas)} features need {len(datas)} x batch + 1 offsets, got {offsets.shape[0]}"
+        )
+    return bags // len(datas), sum(format_from_spec(spec).width for spec in specs)
+
+
+def check_tables(datas: Sequence[Tensor], specs: Sequence[str]) -> None:
+    for data, spec in zip(datas, specs, strict=True):
+        format_from_spec(spec).rows_of(data)
+
+
+def check_linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None) -> int:
+    """The number of rows."""
+    _check_tensor("the input", x, FLOAT_DTYPES, data)
+    fmt = format_from_spec(spec)
+    rows = fmt.rows_of(data)
+    if x.dim() == 0 or x.shape[-1] != fmt.width:
+        raise ValueError(
+            f"the input's last dimension must be the width {fmt.width}, got shape {list(x.shape)}"
+        )
+    if bias is not None:
+        _check_tensor("bias", bias, FLOAT_DTYPES, data)
+        if bias.shape != (rows,):
+            raise ValueError(f"bias must have shape [{rows}], got {list(bias.shape)}")
+    return rows

@@ -1,0 +1,82 @@
+"""The kernels as the rest of embpack calls them.
+
+A plain eager call goes straight to its backend, since the dispatcher costs more than a small
+lookup. Whenever something may be watching (a compiler, a tracer, autograd), it is an operator.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from embpack.kernels import ops
+from embpack.kernels.backends import backend_for
+
+
+def _unobserved(data: Tensor, operand: Tensor) -> bool:
+    return not (
+        torch.compiler.is_compiling()
+        or type(operand) is not Tensor
+        or not data.is_cpu
+        or torch.overrides.has_torch_function((data, operand))
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def _needs_grad(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def lookup(
+    data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    run = backend_for(data).lookup if _unobserved(data, ids) else ops.lookup
+    return run(data, spec, ids, row_map, dtype)
+
+
+def bag(
+    data: Tensor,
+    spec: str,
+    ids: Tensor,
+    offsets: Tensor,
+    mode: str,
+    weights: Tensor | None,
+    padding_idx: int,
+    include_last_offset: bool,
+    row_map: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    direct = _unobserved(data, ids) and not _needs_grad(weights)
+    run = backend_for(data).bag if direct else ops.bag
+    return run(
+        data, spec, ids, offsets, mode, weights, padding_idx, include_last_offset, row_map, dtype
+    )
+
+
+def many_bags(
+    datas: Sequence[Tensor],
+    specs: Sequence[str],
+    modes: Sequence[str],
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Pool one feature for each table, side by side, into `[batch, sum of widths]`.
+
+    Bag `b` of feature `f` is `ids[offsets[f * batch + b] : offsets[f * batch + b + 1]]`. A table
+    may serve several features. `weights` scale the ids of the features whose mode is "sum".
+    """
+    if datas and _unobserved(datas[0], ids) and not _needs_grad(weights):
+        return backend_for(ids).many_bags(datas, specs, modes, ids, offsets, weights, dtype)
+    return ops.many_bags(
+        list(datas), " ".join(specs), " ".join(modes), ids, offsets, weights, dtype
+    )
+
+
+def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None) -> Tensor:
+    direct = _unobserved(data, x) and not _needs_grad(x) and not _needs_grad(bias)
+    run = backend_for(data).linear if direct else ops.linear
+    return run(data, spec, x, bias)

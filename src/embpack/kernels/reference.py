@@ -1,0 +1,184 @@
+"""The kernels in plain PyTorch. They define what is right, and run on any device."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from embpack.formats import TIER_BITS, AdaptiveFormat, format_from_spec
+from embpack.formats.packing import decode, unpack_rows
+from embpack.kernels import arguments
+
+# Values decoded at a time, so that the float table never exists.
+CHUNK_VALUES = 1 << 21
+
+Lookup = Callable[[Tensor, str, Tensor, Tensor | None, torch.dtype], Tensor]
+
+
+def _require(
+    valid: Tensor, error: type[Exception], summary: str, explain: Callable[[int], str]
+) -> None:
+    """Raise for the first invalid element; off the CPU, assert on the device without waiting."""
+    if not valid.is_cpu:
+        torch._assert_async(valid.all(), summary)
+    elif not valid.all():
+        raise error(explain(int((~valid).nonzero()[0])))
+
+
+def _require_rows(name: str, ids: Tensor, least: int, rows: int) -> None:
+    _require(
+        (ids >= least) & (ids < rows),
+        IndexError,
+        f"{name} out of range",
+        lambda at: f"{name} {int(ids[at])} is out of range for a table of {rows} rows",
+    )
+
+
+def bag_bounds(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
+    """Checked offsets, with the end of the last bag always included."""
+    bounds = offsets.long()
+
+    def require(valid: Tensor, first: int, rule: str) -> None:
+        def explain(at: int) -> str:
+            return f"offsets[{first + at}] is {int(bounds[first + at])}, but {rule}"
+
+        _require(valid, ValueError, rule, explain)
+
+    require(bounds[:1] == 0, 0, "the first offset must be 0")
+    require(bounds <= count, 0, f"there are only {count} ids")
+    require(bounds[1:] >= bounds[:-1], 1, "offsets must not decrease")
+    if not include_last_offset:
+        return torch.cat([bounds, bounds.new_full((1,), count)])
+    rule = f"the last offset must be the number of ids, {count}"
+    require(bounds[-1:] == count, len(bounds) - 1, rule)
+    return bounds
+
+
+def _decode_adaptive(data: Tensor, fmt: AdaptiveFormat, ids: Tensor) -> Tensor:
+    tiers, slots = fmt.locate(data, ids)
+    coded = torch.zeros(len(ids), fmt.width, dtype=torch.float32, device=data.device)
+    for bits, packed in fmt.read_tiers(data).items():
+        chosen, tier_format = tiers == TIER_BITS.index(bits), fmt.tier_format(bits)
+        rows = packed.index_select(0, slots[chosen])
+        coded[chosen] = decode(unpack_rows(rows, tier_format), tier_format)
+    transform = fmt.read_transform(data)
+    return torch.where(tiers[:, None] > 0, transform.restore(coded) + transform.mean, 0.0)
+
+
+def _decode(data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None) -> Tensor:
+    fmt = format_from_spec(spec)
+    rows = fmt.rows_of(data)
+    _require_rows("id", ids, 0, rows if row_map is None else len(row_map))
+    if row_map is not None:
+        mapped = row_map.index_select(0, ids).long()
+        _require_rows("row_map entry", mapped, -1, rows)
+        values = torch.zeros(len(ids), fmt.width, dtype=torch.float32, device=data.device)
+        values[mapped >= 0] = _decode(data, spec, mapped[mapped >= 0], None)
+        return values
+    if isinstance(fmt, AdaptiveFormat):
+        with torch.autocast(data.device.type, enabled=False):
+            return _decode_adaptive(data, fmt, ids)
+    return decode(unpack_rows(data.index_select(0, ids), fmt), fmt)
+
+
+def _chunks(count: int, width: int) -> Iterator[slice]:
+    step = max(1, CHUNK_VALUES // width)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def lookup(
+    data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    width = arguments.check_lookup(data, spec, ids, row_map, dtype).width
+    flat = ids.reshape(-1).long()
+    out = data.new_empty((len(flat), width), dtype=dtype)
+    for chunk in _chunks(len(flat), width):
+        out[chunk] = _decode(data, spec, flat[chunk], row_map)
+    return out.view(*ids.shape, width)
+
+
+def bag(
+    data: Tensor,
+    spec: str,
+    ids: Tensor,
+    offsets: Tensor,
+    mode: str,
+    weights: Tensor | None,
+    padding_idx: int,
+    include_last_offset: bool,
+    row_map: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    bags, width = arguments.check_bag(
+        data, spec, ids, offsets, mode, weights, padding_idx, include_last_offset, row_map, dtype
+    )
+    bounds = bag_bounds(offsets, len(ids), include_last_offset)
+    if bags == 0:
+        return data.new_empty((0, width), dtype=dtype)
+    owners = torch.bucketize(torch.arange(len(ids), device=ids.device), bounds[1:], right=True)
+    if padding_idx >= 0:
+        owners = owners.masked_fill(ids == padding_idx, bags)  # a spare bag, dropped below
+    start = -torch.inf if mode == "max" else 0.0
+    out = data.new_full((bags + 1, width), start, dtype=torch.float32)
+    for chunk in _chunks(len(ids), width):
+        rows = _decode(data, spec, ids[chunk].long(), row_map)
+        if mode == "max":
+            out.scatter_reduce_(0, owners[chunk, None].expand_as(rows), rows, "amax")
+        else:
+            weighted = rows if weights is None else rows * weights[chunk, None].float()
+            out.index_add_(0, owners[chunk], weighted)
+    counts = owners.new_zeros(bags + 1).index_add_(0, owners, torch.ones_like(owners))[:, None]
+    if mode == "mean":
+        out /= counts
+    return torch.where(counts > 0, out, 0.0)[:bags].to(dtype, copy=True)
+
+
+def many_bags(
+    datas: Sequence[Tensor],
+    specs: Sequence[str],
+    modes: Sequence[str],
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    dtype: torch.dtype,
+    pool: Callable[..., Tensor] = bag,
+) -> Tensor:
+    batch, _ = arguments.check_many_bags(datas, specs, modes, ids, offsets, weights, dtype)
+    bounds = bag_bounds(offsets, len(ids), True)
+    pooled = []
+    for feature, (data, spec, mode) in enumerate(zip(datas, specs, modes, strict=True)):
+        own = bounds[feature * batch : (feature + 1) * batch + 1]
+        span = slice(int(own[0]), int(own[-1]))
+        scales = weights[span] if weights is not None and mode == "sum" else None
+        pooled.append(
+            pool(data, spec, ids[span], own - own[0], mode, scales, -1, True, None, dtype)
+        )
+    return torch.cat(pooled, dim=1)
+
+
+def _row_chunks(data: Tensor, spec: str, read: Lookup) -> Iterator[tuple[slice, Tensor]]:
+    fmt = format_from_spec(spec)
+    for chunk in _chunks(fmt.rows_of(data), fmt.width):
+        ids = torch.arange(chunk.start, chunk.stop, device=data.device)
+        yield chunk, read(data, spec, ids, None, torch.float32)
+
+
+def linear(
+    data: Tensor, spec: str, x: Tensor, bias: Tensor | None, read: Lookup = lookup
+) -> Tensor:
+    out = x.new_empty((*x.shape[:-1], arguments.check_linear(data, spec, x, bias)))
+    inputs = x.float()
+    with torch.autocast(data.device.type, enabled=False):
+        for chunk, rows in _row_chunks(data, spec, read):
+            chunk_bias = None if bias is None else bias[chunk].float()
+            out[..., chunk] = torch.nn.functional.linear(inputs, rows, chunk_bias)
+    return out
+
+
+def linear_backward(data: Tensor, spec: str, grad: Tensor, read: Lookup = lookup) -> Tensor:
+    """`grad @ table`: the gradient of `linear` with respect to its input."""
+    out = grad.new_zeros((*grad.shape[:-1], format_from_spec(spec).width), dtype=torch.float32)
+    with torch.autocast(data.device.type, enabled=False):
+        for chunk, rows in _row_chunks(data, spec, read):
+            out += grad[..., chunk].float() @ rows
+    return out.to(grad.dtype)

@@ -1,0 +1,85 @@
+"""`quantize`: from settings to the quantizer that serves them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from embpack.formats import Grid, GroupSize
+from embpack.quantizers.adaptive import fit_adaptive
+from embpack.quantizers.feedback import encode_calibrated
+from embpack.quantizers.ranges import encode_rows
+from embpack.quantizers.settings import Method, Settings
+from embpack.quantizers.statistics import Statistics
+from embpack.quantizers.survey import check_matrix, survey
+from embpack.tables import AdaptiveTable, PackedTable
+
+
+def fit(
+    weight: Tensor, settings: Settings, statistics: Statistics | None = None
+) -> PackedTable | AdaptiveTable:
+    """Quantize with what calibration learned about the table's use, if anything."""
+    check_matrix(weight)
+    peaks = survey(weight)
+    dtype = weight.dtype if weight.itemsize > 1 else torch.float32
+    statistics = statistics or Statistics()
+    if settings.method == "calibrated" and statistics.moment is None:
+        raise ValueError(
+            'method="calibrated" needs the inputs of a head: use quantize_model with calibration'
+        )
+    if settings.wants_adaptive:
+        return fit_adaptive(weight, settings, statistics).to(weight.device, dtype)
+    fmt, signed = settings.packed_format(weight.shape[1], peaks), settings.signed_scales
+    if settings.method in (None, "calibrated") and statistics.moment is not None:
+        data = encode_calibrated(weight, fmt, statistics, signed_scales=signed)
+    else:
+        data = encode_rows(weight, fmt, search=settings.method != "minmax", signed_scales=signed)
+    return PackedTable(data.to(weight.device), fmt, dtype=dtype)
+
+
+def quantize(
+    weight: Tensor,
+    *,
+    bits: int | None = None,
+    group_size: GroupSize | None = None,
+    grid: Grid | None = None,
+    scale_dtype: torch.dtype | None = None,
+    method: Method | None = None,
+    budget: float | None = None,
+    tiers: Sequence[int] | None = None,
+    importance: Tensor | Sequence[float] | None = None,
+    target: str | None = None,
+    seed: int = 0,
+) -> PackedTable | AdaptiveTable:
+    """Quantize a `[rows, width]` matrix. The default is 4 bits, symmetric, in groups of 32.
+
+    Args:
+        bits: 2, 3, 4, 6 or 8. Gives a PackedTable.
+        group_size: How many columns share a scale, or "row".
+        grid: "symmetric" (the default for groups), "offset" (the default for rows),
+            "zero_point" or "centered".
+        scale_dtype: float16, bfloat16 or float32. By default the smallest that serves every row.
+        method: "search" (the default) looks for the range with the least error; "minmax" is faster.
+        budget: The most bits a weight, from 1.25 to 8.5, with every byte counted.
+            Gives an AdaptiveTable.
+        tiers: The bit widths that an AdaptiveTable may use.
+        importance: How often each row is used, such as access counts, for an AdaptiveTable.
+        target: Keep to the formats that this runtime takes.
+        seed: The same seed gives the same bytes.
+    """
+    settings = Settings(
+        bits=bits,
+        group_size=group_size,
+        grid=grid,
+        scale_dtype=scale_dtype,
+        method=method,
+        budget=budget,
+        tiers=None if tiers is None else tuple(tiers),
+        target=target,
+        seed=seed,
+    )
+    if importance is None:
+        return fit(weight, settings)
+    if not settings.wants_adaptive:
+        raise ValueError("importance decides each row's bit width, so it needs budget=")
+    return fit(weight, settings, Statistics(importance=torch.as_tensor(importance)))

@@ -1,0 +1,135 @@
+"""What the user asked for, checked once, and the format that follows from it."""
+
+from dataclasses import dataclass
+from itertools import product
+from numbers import Real
+from typing import Literal, TypeVar, get_args
+
+import torch
+
+from embpack.formats import GRIDS, SCALE_DTYPES, TIER_BITS, Format, Grid, GroupSize
+from embpack.formats.targets import get_target
+from embpack.quantizers.survey import Peaks
+
+Method = Literal["minmax", "search", "calibrated"]
+
+T = TypeVar("T")
+
+METHODS: tuple[Method, ...] = get_args(Method)
+BITS = (2, 3, 4, 6, 8)
+TIERS = TIER_BITS[1:]
+DEFAULT_BUDGET = 4.25
+LEAST_BUDGET, MOST_BUDGET = 1.25, 8.5
+
+
+def _given_or(value: T | None, *defaults: T) -> tuple[T, ...]:
+    return defaults if value is None else (value,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The keywords of `quantize`. None means the default for the table's use."""
+
+    bits: int | None = None
+    group_size: GroupSize | None = None
+    grid: Grid | None = None
+    scale_dtype: torch.dtype | None = None
+    method: Method | None = None
+    budget: float | None = None
+    tiers: tuple[int, ...] | None = None
+    target: str | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if isinstance(self.scale_dtype, str) and self.scale_dtype in SCALE_DTYPES:
+            object.__setattr__(self, "scale_dtype", SCALE_DTYPES[self.scale_dtype])
+        if self.bits is not None and self.bits not in BITS:
+            raise ValueError(
+                f"bits must be 2, 3, 4, 6 or 8, got {self.bits!r}; budget= takes any size"
+            )
+        if self.method is not None and self.method not in METHODS:
+            raise ValueError(f"method must be one of {', '.join(METHODS)}, got {self.method!r}")
+        if self.wants_adaptive:
+            self._check_adaptive()
+        if self.target is not None:
+            get_target(self.target)
+        self._candidates(width=1)  # Format checks the remaining fields
+
+    def _check_adaptive(self) -> None:
+        if self.wants_packed:
+            raise ValueError(
+                "bits, group_size and grid describe a packed table, and budget and tiers an "
+                "adaptive one: give one kind, not both"
+            )
+        budget = self.budget
+        if budget is not None and not (
+            isinstance(budget, Real) and LEAST_BUDGET <= budget <= MOST_BUDGET
+        ):
+            raise ValueError(
+                f"budget must be from {LEAST_BUDGET} to {MOST_BUDGET} bits a weight, got {budget!r}"
+            )
+        if self.tiers is not None:
+            if not self.tiers or not set(self.tiers) <= set(TIERS):
+                raise ValueError(f"tiers must be some of {TIERS}, got {self.tiers!r}")
+            object.__setattr__(self, "tiers", tuple(sorted(set(self.tiers))))
+        if self.target is not None:
+            target = get_target(self.target)
+            if not target.tiers or not set(self.allowed_tiers) <= set(target.tiers):
+                raise ValueError(f"target {target.name} takes {target.summary}")
+
+    @property
+    def wants_packed(self) -> bool:
+        return (self.bits, self.group_size, self.grid) != (None, None, None)
+
+    @property
+    def wants_adaptive(self) -> bool:
+        return self.budget is not None or self.tiers is not None
+
+    @property
+    def allowed_tiers(self) -> tuple[int, ...]:
+        return self.tiers or (get_target(self.target).tiers if self.target else TIERS)
+
+    @property
+    def signed_scales(self) -> bool:
+        return self.target is None or get_target(self.target).signed_scales
+
+    def _candidates(self, width: int) -> list[Format]:
+        """Every format that agrees with what was given, the preferred first."""
+        formats = []
+        group_sizes: tuple[GroupSize, ...] = _given_or(self.group_size, 32, "row", 16)
+        for bits, group_size in product(_given_or(self.bits, 4, 8), group_sizes):
+            grids = GRIDS if group_size == "row" else ("symmetric", "zero_point", "offset")
+            for grid in _given_or(self.grid, *grids):
+                # Offsets need float32's precision; per row at 8 bits, so does PyTorch's layout.
+                dtypes = [torch.float16, torch.bfloat16, torch.float32]
+                if grid == "offset":
+                    dtypes = [torch.float16, torch.float32]
+                    if bits == 8 and group_size == "row":
+                        dtypes.reverse()
+                formats += [
+                    Format(
+                        bits=bits, group_size=group_size, grid=grid, scale_dtype=dtype, width=width
+                    )
+                    for dtype in _given_or(self.scale_dtype, *dtypes)
+                ]
+        return formats
+
+    def packed_format(self, width: int, peaks: Peaks | None = None) -> Format:
+        """The preferred format that the target takes, with a scale type that holds `peaks`."""
+        formats = self._candidates(width)
+        if self.target is not None:
+            target = get_target(self.target)
+            formats = [fmt for fmt in formats if target.takes(fmt)]
+            if not formats:
+                raise ValueError(
+                    f"no table of width {width} with these settings suits target {target.name}, "
+                    f"which takes {target.summary}"
+                )
+        if peaks is None:
+            return formats[0]
+        best = formats[0]
+        layout = (best.bits, best.group_size, best.grid)
+        formats = [fmt for fmt in formats if (fmt.bits, fmt.group_size, fmt.grid) == layout]
+        # Tiny rows lose precision, which is the user's choice; huge ones would be infinite.
+        peaks.require_no_overflow(max(formats, key=lambda f: torch.finfo(f.scale_dtype).max))
+        return next((fmt for fmt in formats if peaks.fit(fmt)), best)

@@ -1,0 +1,72 @@
+"""A first look at a weight: is it a finite matrix, and how large and small are its rows?"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from embpack.formats import Format, dtype_name
+
+CHUNK_VALUES = 1 << 22
+# Below this a float16 scale keeps fewer than six significant bits.
+_LEAST_HALF_SCALE = 2.0**-18
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """The least and greatest of the rows' largest magnitudes. Rows of zeros do not count."""
+
+    least: float = math.inf
+    greatest: float = 0.0
+
+    def __or__(self, other: "Peaks") -> "Peaks":
+        return Peaks(min(self.least, other.least), max(self.greatest, other.greatest))
+
+    def overflow(self, fmt: Format) -> bool:
+        return self.greatest > torch.finfo(fmt.scale_dtype).max / 4
+
+    def fit(self, fmt: Format) -> bool:
+        """Whether the format's scale type serves every row at full precision."""
+        step = self.least / 2 ** (fmt.bits - 1)
+        underflow = fmt.scale_dtype == torch.float16 and step < _LEAST_HALF_SCALE
+        return not (underflow or self.overflow(fmt))
+
+    def require_no_overflow(self, fmt: Format) -> None:
+        if self.overflow(fmt):
+            raise ValueError(
+                f"values as large as {self.greatest:.3g} do not fit "
+                f"{dtype_name(fmt.scale_dtype)} scales; use a wider scale_dtype or scale them down"
+            )
+
+
+def check_matrix(weight: Tensor) -> None:
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"the weight must be a tensor, got {type(weight).__name__}")
+    if not weight.is_floating_point():
+        raise TypeError(f"the weight must be floating-point, got {dtype_name(weight.dtype)}")
+    if weight.dim() != 2 or weight.numel() == 0:
+        raise ValueError(f"the weight must be 2-D and not empty, got shape {list(weight.shape)}")
+    if weight.is_meta:
+        raise ValueError("the weight is on the meta device and holds no values: load it first")
+
+
+def row_chunks(weight: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Each chunk's first row, and its rows as contiguous float32 on the CPU."""
+    step = max(1, CHUNK_VALUES // weight.shape[1])
+    for start in range(0, len(weight), step):
+        yield start, weight[start : start + step].detach().to("cpu", torch.float32).contiguous()
+
+
+def survey(weight: Tensor, first_row: int = 0) -> Peaks:
+    """Raises ValueError naming the first row, counted from `first_row`, that is not finite."""
+    peaks = Peaks()
+    for start, rows in row_chunks(weight):
+        largest = rows.abs().amax(1)
+        if not largest.isfinite().all():
+            row = first_row + start + int((~largest.isfinite()).nonzero()[0])
+            raise ValueError(f"row {row} of the weight holds NaN or infinity")
+        least = float(largest.masked_fill(largest == 0, math.inf).min())
+        peaks |= Peaks(least, float(largest.max()))
+    return peaks

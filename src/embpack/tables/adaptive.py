@@ -1,0 +1,61 @@
+"""The table that gives each row the bit width that it deserves."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from embpack.formats import TIER_BITS, AdaptiveFormat, Transform
+from embpack.tables.base import Table
+from embpack.tables.packed import PackedTable
+
+
+class AdaptiveTable(Table):
+    """A transform, a map from row to (tier, slot), and one per-row PackedTable for each tier.
+
+    All of them lie in `data`, one flat uint8 tensor; the properties here are views or small copies.
+    """
+
+    format: AdaptiveFormat
+
+    @classmethod
+    def from_parts(
+        cls,
+        transform: Transform,
+        row_bits: Tensor,
+        packed: Mapping[int, Tensor],
+        *,
+        scale_dtype: torch.dtype,
+        dtype: torch.dtype = torch.float32,
+    ) -> "AdaptiveTable":
+        """From each row's bit width (0 for zeros) and each width's packed rows, in row order."""
+        tiers = torch.bucketize(row_bits.long(), torch.tensor(TIER_BITS, device=row_bits.device))
+        fmt = AdaptiveFormat(
+            width=len(transform.mean),
+            tier_rows=tuple(torch.bincount(tiers, minlength=len(TIER_BITS)).tolist()),
+            rank=transform.rank,
+            scale_dtype=scale_dtype,
+        )
+        return cls(fmt.assemble(transform, tiers, packed), fmt, dtype=dtype)
+
+    @property
+    def transform(self) -> Transform:
+        return self.format.read_transform(self.data)
+
+    @property
+    def tiers(self) -> dict[int, PackedTable]:
+        """The coded rows, by bit width. Rows of zeros are stored nowhere."""
+        packed = self.format.read_tiers(self.data)
+        return {bits: PackedTable(packed[bits], self.format.tier_format(bits)) for bits in packed}
+
+    def locate(self, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """For 1-D ids, or all rows: each one's bit width (0 for zeros) and its row in that tier."""
+        ids = torch.arange(self.rows, device=self.device) if ids is None else ids.long()
+        tiers, slots = self.format.locate(self.data, ids)
+        return torch.tensor(TIER_BITS, device=self.device)[tiers], slots
+
+    def check(self) -> None:
+        super().check()
+        self.format.check_map(self.data)
+        if not self.transform.vectors().isfinite().all():
+            raise ValueError("the transform holds NaN or infinity")

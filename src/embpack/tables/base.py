@@ -1,0 +1,167 @@
+"""What packed and adaptive tables have in common."""
+
+import copy
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from embpack import kernels
+from embpack.formats import AnyFormat
+
+
+def _require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor | torch.fx.Proxy):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def _refuse_max_norm(max_norm: float | None) -> None:
+    if max_norm is not None:
+        raise ValueError("max_norm rewrites rows in place; renormalize them before quantizing")
+
+
+class Table:
+    """A frozen `[rows, width]` matrix, held as one uint8 tensor `data` and its `format`.
+
+    `dtype` is the type of the results, not of anything stored.
+    """
+
+    def __init__(self, data: Tensor, format: AnyFormat, *, dtype: torch.dtype = torch.float32):
+        _require_tensor("data", data)
+        self.rows = format.rows_of(data)
+        self.width = format.width
+        self.data = data.contiguous()
+        self.format = format
+        self.spec = format.spec
+        self.dtype = dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self.rows, self.width))
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        """Every stored byte: codes, scales, and an adaptive table's map and transform."""
+        return self.data.numel()
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.nbytes / max(self.rows * self.width, 1)
+
+    def with_data(self, data: Tensor, dtype: torch.dtype | None = None) -> Self:
+        """This table's format over another copy of its bytes, such as a module's buffer."""
+        table = copy.copy(self)
+        table.data, table.dtype = data, dtype or self.dtype
+        return table
+
+    def to(
+        self,
+        device: torch.device | str | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
+        """The same table on another device, or with results of another type."""
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        return self.with_data(self.data.to(device), dtype)
+
+    def check(self) -> None:
+        """Raise ValueError if bytes that came from outside contradict the format."""
+        self.format.rows_of(self.data)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The whole table as floats."""
+        return self.lookup(torch.arange(self.rows, device=self.device), dtype=dtype)
+
+    def lookup(
+        self,
+        ids: Tensor,
+        *,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        row_map: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """As `F.embedding`, whose keywords that only shape the table's gradient have no effect.
+
+        With `row_map`, an id reads row `row_map[id]`, and -1 there reads as zeros.
+        """
+        _require_tensor("ids", ids)
+        _refuse_max_norm(max_norm)
+        return kernels.lookup(self.data, self.spec, ids, row_map, dtype or self.dtype)
+
+    def bag(
+        self,
+        ids: Tensor,
+        offsets: Tensor | None = None,
+        *,
+        mode: str = "mean",
+        per_sample_weights: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        row_map: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """As `F.embedding_bag`: 1-D ids with offsets, or 2-D ids with one bag a row.
+
+        With `row_map`, an id reads row `row_map[id]`, and -1 there reads as a row of zeros, which
+        counts towards a mean. `padding_idx` is an id, before any mapping, and does not count.
+        """
+        _require_tensor("ids", ids)
+        _refuse_max_norm(max_norm)
+        weights = per_sample_weights
+        if ids.dim() == 2 and offsets is None:
+            if weights is not None and weights.shape != ids.shape:
+                raise ValueError(
+                    f"per_sample_weights must have the ids' shape {list(ids.shape)}, "
+                    f"got {list(weights.shape)}"
+                )
+            offsets = torch.arange(ids.shape[0], device=ids.device) * ids.shape[1]
+            ids, include_last_offset = ids.reshape(-1), False
+            weights = None if weights is None else weights.reshape(-1)
+        elif ids.dim() != 1 or offsets is None:
+            raise ValueError(
+                f"a bag takes 1-D ids with offsets or 2-D ids without, got {ids.dim()}-D ids "
+                + ("without offsets" if offsets is None else "with offsets")
+            )
+        _require_tensor("offsets", offsets)
+        padding = self._padding_id(padding_idx, row_map)
+        return kernels.bag(
+            self.data,
+            self.spec,
+            ids,
+            offsets,
+            mode,
+            weights,
+            padding,
+            include_last_offset,
+            row_map,
+            dtype or self.dtype,
+        )
+
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """As `F.linear` with this table as the weight. The gradient reaches `x` and `bias`."""
+        _require_tensor("the input", x)
+        return kernels.linear(self.data, self.spec, x, bias)
+
+    def _padding_id(self, padding_idx: int | None, row_map: Tensor | None) -> int:
+        if padding_idx is None:
+            return -1
+        count = self.rows if row_map is None else row_map.shape[0]
+        if not -count <= padding_idx < count:
+            raise ValueError(f"padding_idx {padding_idx} is out of range for {count} rows")
+        return padding_idx % count
+
+    def __repr__(self) -> str:
+        size = f"{self.bits_per_weight:.2f} bits a weight"
+        return f"{type(self).__name__}({self.rows} x {self.width}, {self.format}, {size})"

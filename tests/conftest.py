@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from embpack import kernels
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    default = Path(__file__).resolve().parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("EMBPACK_DATA", default))
+    if not folder.is_dir():
+        pytest.skip(f"no data folder at {folder}; set EMBPACK_DATA")
+    return folder
+
+
+@pytest.fixture(params=kernels.available_instruction_sets())
+def instruction_set(request):
+    """Runs a test once on each path that this CPU has, and on the reference."""
+    with kernels.use_instruction_set(request.param):
+        yield request.param
