@@ -1,0 +1,5 @@
+import sys
+
+from embpack.cli import main
+
+sys.exit(main())

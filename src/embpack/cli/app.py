@@ -1,0 +1,62 @@
+"""Gathers the commands, and turns their errors into one line and an exit status."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import embpack
+from embpack.cli.printing import complain
+
+BAD_INPUT = 2  # 1 is kept for a quality gate that was missed
+INTERNAL_ERROR = 70
+INTERRUPTED = 130
+_INPUT_ERRORS = (ValueError, TypeError, IndexError, OSError, ImportError, MemoryError)
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"embpack {embpack.__version__}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["--help", "-h"]})
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Small, fast embedding tables for PyTorch: quantize, run, evaluate, export."""
+
+
+# Commands, in the order of the help.
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, typer.TyperException):
+        return error.format_message()
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. EMBPACK_DEBUG=1 adds a traceback to any error."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        status = app(arguments or ["--help"], prog_name="embpack", standalone_mode=False)
+    except typer.Abort:
+        return INTERRUPTED
+    except Exception as error:
+        expected = isinstance(error, (typer.TyperException, *_INPUT_ERRORS))
+        if not expected or os.environ.get("EMBPACK_DEBUG"):
+            traceback.print_exc()
+        complain(_describe(error))
+        return BAD_INPUT if expected else INTERNAL_ERROR
+    return status if isinstance(status, int) else 0

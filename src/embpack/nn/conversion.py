@@ -1,0 +1,86 @@
+"""Turns a float module into its quantized counterpart, in place."""
+
+from functools import cache
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from embpack.nn.base import QuantizedModule
+from embpack.nn.modules import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear
+from embpack.tables import Table
+
+ModuleKind = Literal["embedding", "bag", "linear"]
+
+_CLASSES: dict[ModuleKind, tuple[type[nn.Module], type[QuantizedModule]]] = {
+    "embedding": (nn.Embedding, QuantizedEmbedding),
+    "bag": (nn.EmbeddingBag, QuantizedEmbeddingBag),
+    "linear": (nn.Linear, QuantizedLinear),
+}
+
+
+def _is_transposed_linear(module: nn.Module) -> bool:
+    """GPT-2's linear layer, which keeps its weight as `[inputs, outputs]`."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def module_kind(module: nn.Module) -> ModuleKind | None:
+    """How a float or quantized module uses its weight; None if a table cannot be its weight."""
+    for kind, (float_class, _) in _CLASSES.items():
+        if isinstance(module, float_class):
+            return kind
+    return "linear" if _is_transposed_linear(module) else None
+
+
+def float_matrix(module: nn.Module) -> Tensor:
+    """A float module's weight as the `[rows, width]` matrix that a table would replace."""
+    weight: Any = module.weight
+    return weight.detach().T if _is_transposed_linear(module) else weight.detach()
+
+
+def _blank(subclass: type[nn.Module]) -> nn.Module:
+    return object.__new__(_quantized_class(subclass))
+
+
+@cache
+def _quantized_class(subclass: type[nn.Module]) -> type[nn.Module]:
+    """The quantized class goes beneath a subclass, whose `super().forward` then reaches it."""
+    for float_class, quantized in _CLASSES.values():
+        if subclass is float_class:
+            return quantized
+        if issubclass(subclass, float_class):
+            # Pickle finds classes by name, and this one has none to be found by.
+            members = {
+                "__module__": __name__,
+                "__reduce_ex__": lambda self, _: (_blank, (subclass,), self.__getstate__()),
+            }
+            return type(f"Quantized{subclass.__name__}", (subclass, quantized), members)
+    return QuantizedLinear
+
+
+def check_packable(module: nn.Module, table: Table) -> None:
+    """Raise unless `pack_module` would succeed."""
+    if module_kind(module) is None:
+        raise TypeError(f"{type(module).__name__} is not an Embedding, an EmbeddingBag or a Linear")
+    if not isinstance(module, QuantizedModule) and "weight" not in module._parameters:
+        raise ValueError("its weight is computed, as by a parametrization, and not a Parameter")
+    if getattr(module, "max_norm", None) is not None:
+        raise ValueError("max_norm rewrites rows in place, which a table cannot do")
+    if float_matrix(module).shape != table.shape:
+        raise ValueError(
+            f"its weight is {list(float_matrix(module).shape)}, "
+            f"but the table is {list(table.shape)}"
+        )
+
+
+def pack_module(module: nn.Module, table: Table) -> None:
+    """Make `table` the module's weight.
+
+    The object stays the same, so its hooks, its other attributes and references to it all hold.
+    """
+    check_packable(module, table)
+    if not isinstance(module, QuantizedModule):
+        if _is_transposed_linear(module):
+            vars(module).update(out_features=table.rows, in_features=table.width)
+        module.__class__ = _quantized_class(type(module))
+        del module._parameters["weight"]
+    QuantizedModule._hold(module, table)  # type: ignore[arg-type]

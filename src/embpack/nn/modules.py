@@ -1,0 +1,84 @@
+"""The quantized counterparts of `nn.Embedding`, `nn.EmbeddingBag` and `nn.Linear`."""
+
+from torch import Tensor, nn
+
+from embpack import kernels
+from embpack.kernels.arguments import MODES
+from embpack.nn.base import BUFFER, QuantizedModule
+from embpack.tables import Table
+
+
+def _start_lookup(module: QuantizedModule, table: Table, padding_idx: int | None) -> None:
+    """The float modules' own constructors would allocate a float table."""
+    nn.Module.__init__(module)
+    module._hold(table)
+    if padding_idx is not None and not -table.rows <= padding_idx < table.rows:
+        raise ValueError(f"padding_idx {padding_idx} is out of range for {table.rows} rows")
+    vars(module).update(
+        num_embeddings=table.rows,
+        embedding_dim=table.width,
+        padding_idx=None if padding_idx is None else padding_idx % table.rows,
+        max_norm=None,
+        norm_type=2.0,
+        scale_grad_by_freq=False,
+        sparse=False,
+    )
+
+
+class QuantizedEmbedding(QuantizedModule, nn.Embedding):
+    """`nn.Embedding` on a table."""
+
+    def __init__(self, table: Table, *, padding_idx: int | None = None) -> None:
+        _start_lookup(self, table, padding_idx)
+
+    def forward(self, input: Tensor) -> Tensor:
+        # A one-id lookup is all overhead, so this does not go through `self.table`.
+        layout = self._layout
+        return kernels.lookup(self._buffers[BUFFER], layout.spec, input, None, layout.dtype)
+
+
+class QuantizedEmbeddingBag(QuantizedModule, nn.EmbeddingBag):
+    """`nn.EmbeddingBag` on a table, with the same defaults."""
+
+    def __init__(
+        self,
+        table: Table,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> None:
+        if mode not in MODES:
+            raise ValueError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
+        _start_lookup(self, table, padding_idx)
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        return self.table.bag(
+            input,
+            offsets,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=self.padding_idx,
+        )
+
+
+class QuantizedLinear(QuantizedModule, nn.Linear):
+    """`nn.Linear` on a table. With the table of a `QuantizedEmbedding`, it is a tied head."""
+
+    def __init__(self, table: Table, *, bias: Tensor | None = None) -> None:
+        nn.Module.__init__(self)
+        self._hold(table)
+        self.out_features, self.in_features = table.shape
+        if bias is not None and bias.shape != (table.rows,):
+            raise ValueError(f"bias must have shape [{table.rows}], got {list(bias.shape)}")
+        if bias is not None and not isinstance(bias, nn.Parameter):
+            bias = nn.Parameter(bias)
+        self.register_parameter("bias", bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return kernels.linear(self._buffers[BUFFER], self._layout.spec, input, self.bias)

@@ -1,0 +1,36 @@
+"""Puts fitted tables into a model, and reads them out again."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from embpack.nn import QuantizedModule, pack_module
+from embpack.nn.conversion import check_packable
+from embpack.tables import Table
+
+
+def swap_tables(model: nn.Module, tables: Mapping[str, Table]) -> None:
+    """Give each named module its table: all of them, or none if one cannot take it.
+
+    Modules that get the same table are tied. A module that is already quantized gets the new one.
+    """
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, table in tables.items():
+        if name not in modules:
+            raise ValueError(f"{type(model).__name__} has no module named {name!r}")
+        try:
+            check_packable(modules[name], table)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"cannot give {name or 'the module'} a table: {error}") from None
+    for name, table in tables.items():
+        pack_module(modules[name], table)
+
+
+def packed_tables(model: nn.Module) -> dict[tuple[str, ...], Table]:
+    """Each table in a model once, by the names of the modules that share it."""
+    groups: dict[int, tuple[list[str], Table]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, QuantizedModule):
+            table = module.table
+            groups.setdefault(id(table.data), ([], table))[0].append(name)
+    return {tuple(names): table for names, table in groups.values()}
