@@ -1,12 +1,13 @@
 """The formats that each runtime takes. The quantizer and the exporters read the same lists."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 
 import torch
 
 from embpack.formats.adaptive import AdaptiveFormat
 from embpack.formats.packed import GRIDS, SCALE_DTYPES, Format
+from embpack.formats.packing import unpack_scales
 from embpack.formats.spec import AnyFormat
 
 
@@ -50,6 +51,15 @@ class Target:
             return bool(self.tiers) and set(fmt.tiers) <= {0, *self.tiers}
         return any(rule.allows(fmt) for rule in self.rules)
 
+    def takes_data(self, fmt: AnyFormat, data: torch.Tensor) -> bool:
+        """As `takes`, and the stored scales have signs that this target allows."""
+        if self.signed_scales or not self.takes(fmt):
+            return self.takes(fmt)
+        if isinstance(fmt, Format):
+            return not (unpack_scales(data, fmt) < 0).any()
+        tiers = fmt.read_tiers(data).items()
+        return not any((unpack_scales(rows, fmt.tier_format(b)) < 0).any() for b, rows in tiers)
+
 
 _HALF = (torch.float16,)
 _POWERS_OF_TWO = tuple(2**power for power in range(4, 13))
@@ -63,9 +73,11 @@ FUSED_RULES = (
 _TARGETS = (
     Target(
         name="onnx",
-        summary="2, 4 or 8 bits on the symmetric or zero_point grid, per row or in groups of a "
-        "power of two from 16; or adaptive tiers 2, 4 and 8",
-        rules=(Rule(bits=(2, 4, 8), grids=_INTEGER_ZERO, group_sizes=_POWERS_OF_TWO, ragged=True),),
+        summary="2, 4 or 8 bits, per row or in groups of a multiple of 16; "
+        "or adaptive tiers 2, 4 and 8",
+        rules=(
+            Rule(bits=(2, 4, 8), group_sizes=range(16, 2**24, 16), ragged=True, whole_bytes=False),
+        ),
         tiers=(2, 4, 8),
     ),
     Target(
@@ -118,3 +130,8 @@ def get_target(name: str) -> Target:
     if name not in TARGETS:
         raise ValueError(f"target must be one of {', '.join(TARGETS)}, got {name!r}")
     return TARGETS[name]
+
+
+def targets_taking(tables: Collection[tuple[AnyFormat, torch.Tensor]]) -> list[str]:
+    """The targets that take every one of these `(table.format, table.data)`."""
+    return [name for name, target in TARGETS.items() if all(target.takes_data(*t) for t in tables)]

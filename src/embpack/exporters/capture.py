@@ -1,0 +1,59 @@
+"""The one `torch.export` capture that every target starts from."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental import _config as shape_config
+from torch.utils._pytree import tree_map
+
+
+def _as_float32(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.detach().to("cpu", torch.float32 if value.is_floating_point() else value.dtype)
+
+
+def float32_inputs(inputs: Any) -> tuple[Any, ...]:
+    """Example inputs as a tuple on the CPU, with float32 for every floating-point type."""
+    return tree_map(_as_float32, tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,))
+
+
+def float32_copy(model: nn.Module) -> nn.Module:
+    """New modules on the CPU, in float32 and eval mode. Tensors that are so already are shared."""
+    memo: dict[int, Any] = {id(buffer): _as_float32(buffer) for buffer in model.buffers()}
+    for parameter in model.parameters():
+        memo[id(parameter)] = nn.Parameter(_as_float32(parameter), requires_grad=False)
+    return copy.deepcopy(model, memo).float().eval()
+
+
+def every_dim_dynamic(inputs: tuple[Any, ...], *, most: int | None = None) -> Any:
+    """`dynamic_shapes` that free each size that the model itself does not fix, up to `most`."""
+
+    def dims(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return None
+        return tuple(Dim.AUTO(max=max(most, size)) if most else Dim.AUTO for size in value.shape)
+
+    shapes = torch.export.ShapesCollection()
+    tree_map(lambda value: dims(value) and shapes.__setitem__(value, dims(value)), inputs)
+    return shapes
+
+
+@contextmanager
+def sizes_kept_free() -> Iterator[None]:
+    """Without this, an example size of 0 or 1 becomes a constant of the graph."""
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        yield
+
+
+def capture(
+    module: nn.Module, inputs: tuple[Any, ...], dynamic_shapes: Any = None
+) -> ExportedProgram:
+    """Trace `module`. Each use of a table is one `torch.ops.embpack` node."""
+    with torch.no_grad(), sizes_kept_free():
+        return torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes, strict=False)

@@ -1,0 +1,111 @@
+"""`export`: checks a request, and hands it to its target."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import import_module
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from embpack.exporters.capture import float32_copy, float32_inputs
+from embpack.exporters.files import Manifest, staged, write_companion
+from embpack.exporters.job import Job, Kind
+from embpack.exporters.wrappers import is_sentence_model
+from embpack.formats.packed import check_count
+
+MAX_SEQ_LEN = 2**20
+
+
+@dataclass(frozen=True)
+class Exporter:
+    """`embpack.exporters.<name>.write(job, path)` writes it, and may return details to record."""
+
+    options: tuple[str, ...]
+    evaluated: bool = False  # `embpack eval` runs its files, so they get a companion folder
+    folder: bool = False  # `write` makes a folder at `path`
+
+
+EXPORTERS = {
+    "onnx": Exporter(("dynamic_shapes",), evaluated=True),
+    "qnn": Exporter(("max_seq_len", "soc", "calibration"), evaluated=True),
+    "executorch": Exporter(("dynamic_shapes", "max_seq_len"), evaluated=True),
+    "circle": Exporter(("max_seq_len",)),
+    "gguf": Exporter(("into",)),
+    "acc": Exporter(("dynamic_shapes",), folder=True),
+}
+
+
+def _check_options(target: str, options: dict[str, Any]) -> None:
+    if target not in EXPORTERS:
+        raise ValueError(f"target must be one of {', '.join(EXPORTERS)}, got {target!r}")
+    for name, value in options.items():
+        if value is not None and name not in EXPORTERS[target].options:
+            takers = ", ".join(key for key, entry in EXPORTERS.items() if name in entry.options)
+            raise ValueError(f"{name} does not apply to target {target}, only to {takers}")
+    if options["max_seq_len"] is not None:
+        check_count("max_seq_len", options["max_seq_len"], 2, MAX_SEQ_LEN)
+
+
+def _kind(model: Any) -> Kind:
+    if is_sentence_model(model):
+        return "encoder"
+    if not hasattr(model, "base_model") or model.config.is_encoder_decoder:
+        return "module"
+    return "causal" if model.can_generate() else "encoder"
+
+
+def export(
+    model: nn.Module,
+    example_inputs: Any,
+    path: str | PathLike[str],
+    *,
+    target: str = "onnx",
+    tokenizer: Any = None,
+    dynamic_shapes: Any = None,
+    max_seq_len: int | None = None,
+    soc: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    into: str | PathLike[str] | None = None,
+) -> Path:
+    """Write a quantized model for another runtime, with its tables still packed.
+
+    A table that the target does not take is refused, with the settings that would work. The model
+    is left as it is, and a failed export leaves no file.
+
+    Args:
+        example_inputs: A tensor or a tuple of arguments for `model`. With None, a language model
+            is exported with a key-value cache, and an encoder with its pooling.
+        target: "onnx", "qnn", "executorch", "circle", "gguf" or "acc".
+        tokenizer: Saved beside the file, so that `embpack eval` can run it.
+        dynamic_shapes: As for `torch.export`. By default every size that can vary does.
+        max_seq_len: The most tokens, for targets whose memory is planned ahead.
+        soc: The Qualcomm chip, "SM8650" (the default) or "SM8750".
+        calibration: For "qnn": texts, token ids or tuples of inputs that set activation ranges.
+        into: For "gguf": a file to copy with only its table replaced.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    options = {
+        "dynamic_shapes": dynamic_shapes,
+        "max_seq_len": max_seq_len,
+        "soc": soc,
+        "calibration": calibration,
+        "into": None if into is None else Path(into),
+    }
+    _check_options(target, options)
+    kind = _kind(model) if example_inputs is None else "module"
+    if example_inputs is None and kind == "module" and into is None:
+        raise ValueError(
+            f"{type(model).__name__} is neither a causal language model nor an encoder, so it "
+            "needs example inputs: embpack.export(model, example_inputs, path)"
+        )
+    inputs = () if example_inputs is None else float32_inputs(example_inputs)
+    job = Job(model=float32_copy(model), kind=kind, inputs=inputs, tokenizer=tokenizer, **options)
+    with staged(Path(path).absolute(), folder=EXPORTERS[target].folder) as draft:
+        details = import_module(f"embpack.exporters.{target}").write(job, draft)
+        if kind != "module" and EXPORTERS[target].evaluated:
+            manifest = Manifest(target=target, kind=kind, details=details or {})
+            write_companion(draft, manifest, tokenizer)
+    return Path(path)

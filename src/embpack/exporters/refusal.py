@@ -1,0 +1,40 @@
+"""Says why a target does not take a table, and which flags would give one that it takes."""
+
+from embpack.formats import AdaptiveFormat
+from embpack.formats.targets import get_target
+from embpack.quantizers.settings import Settings
+from embpack.tables import Table
+
+
+def _nearest_settings(table: Table, target: str) -> dict[str, object] | None:
+    """The settings nearest to the table's own that the quantizer accepts for `target`."""
+    fmt = table.format
+    if isinstance(fmt, AdaptiveFormat) and get_target(target).tiers:
+        return {"budget": min(max(round(table.bits_per_weight, 2), 2.5), 8.5)}
+    size = table.bits_per_weight if isinstance(fmt, AdaptiveFormat) else fmt.bits
+    own = None if isinstance(fmt, AdaptiveFormat) else fmt.group_size
+    for bits in sorted((4, 8, 2), key=lambda bits: abs(bits - size)):
+        for group_size in (own, None):
+            try:
+                found = Settings(bits=bits, group_size=group_size, target=target)
+                return {"bits": bits, "group_size": found.packed_format(table.width).group_size}
+            except ValueError:
+                continue
+    return None
+
+
+def require_supported(name: str, table: Table, target: str) -> None:
+    """Raise ValueError unless `target` takes `table` as it is."""
+    rules = get_target(target)
+    if rules.takes_data(table.format, table.data):
+        return
+    found = f"{table.format}{', some of them negative' if rules.takes(table.format) else ''}"
+    problem = f"{target} does not take {name} ({found}; width {table.width}). "
+    settings = _nearest_settings(table, target)
+    remedy = "No format of that width suits it."
+    if settings is not None:
+        settings["target"] = target
+        flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in settings.items())
+        keywords = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+        remedy = f"Quantize the float model again with {flags} (in Python: {keywords})."
+    raise ValueError(f"{problem}It takes {rules.summary}. {remedy}")

@@ -1,0 +1,156 @@
+"""Gives language models and encoders an interface of plain tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+
+
+class _GrowingLayer(DynamicLayer):
+    def __init__(self, keys: Tensor, values: Tensor):
+        super().__init__()
+        self.keys, self.values, self.is_initialized = keys, values, True
+
+    def get_seq_length(self) -> int:
+        return self.keys.shape[-2]
+
+
+class _FixedLayer(_GrowingLayer):
+    def __init__(self, keys: Tensor, values: Tensor, positions: Tensor):
+        super().__init__(keys, values)
+        self.positions = positions
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self.keys[:, :, self.positions] = keys
+        self.values[:, :, self.positions] = values
+        return self.keys, self.values
+
+    def get_seq_length(self) -> Any:
+        return self.positions[0]
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.keys.shape[-2], 0
+
+
+def _use_plain_attention(model: nn.Module) -> None:
+    """Fused attention picks its masks by looking at values, which a graph cannot."""
+    for module in model.modules():
+        if hasattr(module, "set_attn_implementation"):
+            module.set_attn_implementation("eager")
+            return
+
+
+def empty_cache(model: Any, batch: int, length: int) -> list[Tensor]:
+    """Zeros `[batch, heads, length, head width]`: keys, then values, for each layer in turn."""
+    cache = DynamicCache(config=model.config)
+    with torch.no_grad():
+        model(input_ids=torch.zeros(1, 1, dtype=torch.long), past_key_values=cache, use_cache=True)
+    states = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
+    shapes = [state.shape for state in states if isinstance(state, Tensor) and state.dim() == 4]
+    if not shapes or len(shapes) != len(states):
+        raise ValueError(
+            f"{type(model).__name__} keeps a state other than a key-value cache; "
+            "export it from Python with example inputs"
+        )
+    return [torch.zeros(batch, heads, length, width) for _, heads, _, width in shapes]
+
+
+class GrowingCacheLM(nn.Module):
+    """`(input_ids, attention_mask, position_ids, past) -> (logits, *present)`, all sizes free."""
+
+    def __init__(self, model: nn.Module):
+        super().__init__()
+        _use_plain_attention(model)
+        self.model = model
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        position_ids: Tensor,
+        past: Sequence[Tensor],
+    ) -> tuple[Tensor, ...]:
+        layers = [_GrowingLayer(*pair) for pair in zip(past[::2], past[1::2], strict=True)]
+        logits = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            past_key_values=Cache(layers=layers),
+            use_cache=True,
+        ).logits
+        return logits, *(state for layer in layers for state in (layer.keys, layer.values))
+
+    def example(self) -> tuple[tuple[Any, ...], Any]:
+        """Example inputs, and their `dynamic_shapes`."""
+        batch, tokens, seen = 2, 3, 4
+        ids = torch.zeros(batch, tokens, dtype=torch.long)
+        mask = torch.ones(batch, seen + tokens, dtype=torch.long)
+        positions = torch.arange(seen, seen + tokens).repeat(batch, 1)
+        past = empty_cache(self.model, batch, seen)
+        free = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+        shapes = (free, free, free, [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}] * len(past))
+        return (ids, mask, positions, past), shapes
+
+
+class FixedCacheLM(nn.Module):
+    """`(input_ids [1, n], positions [n]) -> logits [1, n, vocabulary]`.
+
+    The cache is in mutable buffers. Positions are consecutive, and later slots are masked, so a
+    new text needs no reset.
+    """
+
+    def __init__(self, model: nn.Module, max_seq_len: int):
+        super().__init__()
+        _use_plain_attention(model)
+        self.model, self.max_seq_len = model, max_seq_len
+        for index, state in enumerate(empty_cache(model, 1, max_seq_len)):
+            self.register_buffer(f"cache_{index}", state, persistent=False)
+
+    def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        states = list(self.buffers(recurse=False))
+        pairs = zip(states[::2], states[1::2], strict=True)
+        return self.model(
+            input_ids=input_ids,
+            position_ids=positions[None],
+            past_key_values=Cache(layers=[_FixedLayer(*pair, positions) for pair in pairs]),
+            use_cache=True,
+        ).logits
+
+    def example(self) -> tuple[tuple[Any, ...], Any]:
+        """Example inputs, and their `dynamic_shapes`."""
+        tokens = Dim.DYNAMIC(max=self.max_seq_len)
+        inputs = torch.zeros(1, 2, dtype=torch.long), torch.arange(2)
+        return inputs, ({1: tokens}, {0: tokens})
+
+
+def is_sentence_model(model: nn.Module) -> bool:
+    return any(base.__name__ == "SentenceTransformer" for base in type(model).__mro__)
+
+
+class PooledEncoder(nn.Module):
+    """`(input_ids, attention_mask) -> [batch, width]`.
+
+    A sentence-transformers model keeps its own pooling. Any other takes the mean of its tokens.
+    """
+
+    def __init__(self, model: nn.Module):
+        super().__init__()
+        _use_plain_attention(model)
+        self.own_pooling = is_sentence_model(model)
+        self.model = model if self.own_pooling else model.base_model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        features = {"input_ids": input_ids, "attention_mask": attention_mask}
+        if self.own_pooling:
+            return self.model(features)["sentence_embedding"]
+        weights = attention_mask[..., None].float()
+        return (self.model(**features)[0] * weights).sum(1) / weights.sum(1).clamp(min=1)
+
+    def example(self, *, most: int | None = None) -> tuple[tuple[Any, ...], Any]:
+        """Example inputs, and `dynamic_shapes` that allow up to `most` texts and tokens."""
+        ids = torch.zeros(2, 3, dtype=torch.long)
+        free = dict.fromkeys((0, 1), Dim.DYNAMIC(max=most))
+        return (ids, torch.ones_like(ids)), (free, free)
