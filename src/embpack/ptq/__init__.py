@@ -1,0 +1,1 @@
+"""Post-training quantization of whole models, activations included."""
