@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 
 def _as_float32(value: Any) -> Any:
@@ -34,13 +34,10 @@ def float32_copy(model: nn.Module) -> nn.Module:
 def every_dim_dynamic(inputs: tuple[Any, ...], *, most: int | None = None) -> Any:
     """`dynamic_shapes` that free each size that the model itself does not fix, up to `most`."""
 
-    def dims(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return None
-        return tuple(Dim.AUTO(max=max(most, size)) if most else Dim.AUTO for size in value.shape)
-
     shapes = torch.export.ShapesCollection()
-    tree_map(lambda value: dims(value) and shapes.__setitem__(value, dims(value)), inputs)
+    for value in tree_leaves(inputs):
+        if isinstance(value, Tensor):
+            shapes[value] = [Dim.AUTO(max=most and max(most, size)) for size in value.shape]
     return shapes
 
 

@@ -1,7 +1,7 @@
 """`export`: checks a request, and hands it to its target."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
@@ -12,7 +12,7 @@ from torch import nn
 from embpack.exporters.capture import float32_copy, float32_inputs
 from embpack.exporters.files import Manifest, staged, write_companion
 from embpack.exporters.job import Job, Kind
-from embpack.exporters.wrappers import is_sentence_model
+from embpack.exporters.wrappers import ByKeyword, is_sentence_model, without_cache
 from embpack.formats.packed import check_count
 
 MAX_SEQ_LEN = 2**20
@@ -56,6 +56,14 @@ def _kind(model: Any) -> Kind:
     return "causal" if model.can_generate() else "encoder"
 
 
+def _with_inputs(job: Job, inputs: Any) -> Job:
+    without_cache(job.model)
+    if not isinstance(inputs, Mapping):
+        return replace(job, inputs=float32_inputs(inputs))
+    names, values = list(inputs), float32_inputs(list(inputs.values()))
+    return replace(job, model=ByKeyword(job.model, names).eval(), inputs=values, input_names=names)
+
+
 def export(
     model: nn.Module,
     example_inputs: Any,
@@ -75,8 +83,8 @@ def export(
     is left as it is, and a failed export leaves no file.
 
     Args:
-        example_inputs: A tensor or a tuple of arguments for `model`. With None, a language model
-            is exported with a key-value cache, and an encoder with its pooling.
+        example_inputs: A tensor, a tuple of arguments or a dict of keywords for `model`. With None,
+            a language model is exported with a key-value cache, and an encoder with its pooling.
         target: "onnx", "qnn", "executorch", "circle", "gguf" or "acc".
         tokenizer: Saved beside the file, so that `embpack eval` can run it.
         dynamic_shapes: As for `torch.export`. By default every size that can vary does.
@@ -101,8 +109,9 @@ def export(
             f"{type(model).__name__} is neither a causal language model nor an encoder, so it "
             "needs example inputs: embpack.export(model, example_inputs, path)"
         )
-    inputs = () if example_inputs is None else float32_inputs(example_inputs)
-    job = Job(model=float32_copy(model), kind=kind, inputs=inputs, tokenizer=tokenizer, **options)
+    job = Job(model=float32_copy(model), kind=kind, tokenizer=tokenizer, **options)
+    if example_inputs is not None:
+        job = _with_inputs(job, example_inputs)
     with staged(Path(path).absolute(), folder=EXPORTERS[target].folder) as draft:
         details = import_module(f"embpack.exporters.{target}").write(job, draft)
         if kind != "module" and EXPORTERS[target].evaluated:

@@ -18,6 +18,7 @@ class Job:
     model: nn.Module  # a float32 copy in eval mode that shares the tables; free to change
     kind: Kind
     inputs: tuple[Any, ...] = ()
+    input_names: list[str] | None = None  # where the inputs were given by keyword
     tokenizer: Any = None
     dynamic_shapes: Any = None
     max_seq_len: int | None = None

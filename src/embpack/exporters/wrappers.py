@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
+from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 
@@ -38,16 +39,15 @@ class _FixedLayer(_GrowingLayer):
 def _use_plain_attention(model: nn.Module) -> None:
     """Fused attention picks its masks by looking at values, which a graph cannot."""
     for module in model.modules():
-        if hasattr(module, "set_attn_implementation"):
+        if isinstance(module, PreTrainedModel):
             module.set_attn_implementation("eager")
-            return
 
 
 def empty_cache(model: Any, batch: int, length: int) -> list[Tensor]:
     """Zeros `[batch, heads, length, head width]`: keys, then values, for each layer in turn."""
     cache = DynamicCache(config=model.config)
     with torch.no_grad():
-        model(input_ids=torch.zeros(1, 1, dtype=torch.long), past_key_values=cache, use_cache=True)
+        model(input_ids=torch.zeros(1, 1, dtype=torch.long), cache=cache, use_cache=True)
     states = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
     shapes = [state.shape for state in states if isinstance(state, Tensor) and state.dim() == 4]
     if not shapes or len(shapes) != len(states):
@@ -78,7 +78,7 @@ class GrowingCacheLM(nn.Module):
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,
-            past_key_values=Cache(layers=layers),
+            cache=Cache(layers=layers),
             use_cache=True,
         ).logits
         return logits, *(state for layer in layers for state in (layer.keys, layer.values))
@@ -115,7 +115,7 @@ class FixedCacheLM(nn.Module):
         return self.model(
             input_ids=input_ids,
             position_ids=positions[None],
-            past_key_values=Cache(layers=[_FixedLayer(*pair, positions) for pair in pairs]),
+            cache=Cache(layers=[_FixedLayer(*pair, positions) for pair in pairs]),
             use_cache=True,
         ).logits
 
@@ -124,6 +124,25 @@ class FixedCacheLM(nn.Module):
         tokens = Dim.DYNAMIC(max=self.max_seq_len)
         inputs = torch.zeros(1, 2, dtype=torch.long), torch.arange(2)
         return inputs, ({1: tokens}, {0: tokens})
+
+
+class ByKeyword(nn.Module):
+    """Passes its positional arguments on under `names`."""
+
+    def __init__(self, model: nn.Module, names: list[str]):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *values: Any) -> Any:
+        return self.model(**dict(zip(self.names, values, strict=True)))
+
+
+def without_cache(model: nn.Module) -> None:
+    """Make any transformers model inside `model` return only tensors, in place."""
+    _use_plain_attention(model)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.config.use_cache = False
 
 
 def is_sentence_model(model: nn.Module) -> bool:

@@ -1,0 +1,22 @@
+"""Writes an ONNX model, with its tensors in a second file where one file cannot hold them."""
+
+from pathlib import Path
+from typing import Any
+
+from embpack.extras import require
+
+# A protobuf message holds under 2 GiB; the rest of that is left for the graph.
+MOST_INLINE_BYTES = 2**31 - 2**26
+
+
+def cache_names(prefix: str, tensors: int) -> list[str]:
+    """The names that Optimum and onnxruntime-genai give to a key-value cache."""
+    return [f"{prefix}.{index // 2}.{('key', 'value')[index % 2]}" for index in range(tensors)]
+
+
+def save(model: Any, path: Path) -> None:
+    """Save an `onnx_ir.Model`. External tensors go to `<path>.data`."""
+    stored = sum(value.const_value.nbytes for value in model.graph.initializers.values())
+    external = f"{path.name}.data" if stored > MOST_INLINE_BYTES else None
+    model.producer_name = "embpack"
+    require("onnx_ir", "onnx").save(model, path, format="protobuf", external_data=external)

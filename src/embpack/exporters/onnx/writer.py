@@ -1,0 +1,113 @@
+"""From a job to an ONNX file, through PyTorch's own ONNX exporter."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from embpack.exporters.activations import inline_quantizers
+from embpack.exporters.capture import capture, every_dim_dynamic
+from embpack.exporters.job import Job
+from embpack.exporters.lowering import graph_module, lower
+from embpack.exporters.onnx.operators import OnnxTable
+from embpack.exporters.onnx.saving import cache_names, save
+from embpack.exporters.wrappers import GrowingCacheLM, PooledEncoder
+from embpack.extras import require
+
+OPSET = 21
+MOST_FOLDED_VALUES = 256
+
+
+class _Interface(NamedTuple):
+    module: nn.Module
+    inputs: tuple[Any, ...]
+    shapes: Any
+    input_names: list[str] | None
+    output_names: list[str] | None
+
+
+def _interface(job: Job) -> _Interface:
+    if job.kind == "module":
+        shapes = every_dim_dynamic(job.inputs) if job.dynamic_shapes is None else job.dynamic_shapes
+        return _Interface(job.model, job.inputs, shapes, job.input_names, None)
+    names = ["input_ids", "attention_mask"]
+    if job.kind == "encoder":
+        encoder = PooledEncoder(job.model)
+        return _Interface(encoder, *encoder.example(), names, ["sentence_embedding"])
+    model = GrowingCacheLM(job.model)
+    inputs, shapes = model.example()
+    names += ["position_ids", *cache_names("past_key_values", len(inputs[-1]))]
+    outputs = ["logits", *cache_names("present", len(inputs[-1]))]
+    return _Interface(model, inputs, shapes, names, outputs)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The converter remarks on its own internals and on packages that the model does not use."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _keep_tables_as_stored(node: Any) -> bool | None:
+    """Forbid folding that would store a table's tensor wider, or twice. None leaves it open."""
+    names = (value.name or "" for value in node.inputs if value is not None)
+    return False if any(name.startswith("table_") for name in names) else None
+
+
+def _name_sizes(graph: Any, job: Job) -> None:
+    if job.kind == "module":
+        return
+    axes = {"input_ids": ("batch", "tokens"), "attention_mask": ("batch", "all_tokens")}
+    axes |= dict.fromkeys(("position_ids", "logits"), ("batch", "tokens"))
+    axes |= {"sentence_embedding": ("batch",)}
+    cache_axes = {"past_key_values": "past_tokens", "present": "all_tokens"}
+    for value in (*graph.inputs, *graph.outputs):
+        prefix = value.name.partition(".")[0]
+        sizes = axes.get(prefix) or ("batch", value.shape[1], cache_axes[prefix])
+        value.shape = type(value.shape)([*sizes, *value.shape[len(sizes) :]])
+
+
+def _tidy(model: Any, job: Job) -> None:
+    require("onnxscript.optimizer", "onnx").optimize_ir(
+        model, output_size_limit=MOST_FOLDED_VALUES, should_fold=_keep_tables_as_stored
+    )
+    # Stack traces would put the user's paths into the file, and megabytes with them.
+    require("onnx_ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(model)
+    for node in model.graph:
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.shape = None  # the runtime infers them, under the sizes' new names
+    _name_sizes(model.graph, job)
+
+
+def write(job: Job, path: Path) -> None:
+    require("onnxscript", "onnx")
+    module, inputs, shapes, input_names, output_names = _interface(job)
+    lowered = lower(graph_module(capture(module, inputs, shapes)), "onnx", OnnxTable)
+    inline_quantizers(lowered)
+    with _quietly():
+        try:
+            converted = torch.onnx.export(
+                capture(lowered, inputs, shapes),
+                input_names=input_names,
+                output_names=output_names,
+                opset_version=OPSET,
+                optimize=False,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).splitlines()[0]
+            raise ValueError(f"PyTorch cannot convert this model to ONNX: {cause}") from error
+        _tidy(converted.model, job)  # type: ignore[union-attr]
+    save(converted.model, path)  # type: ignore[union-attr]
