@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from embpack.evaluation import evaluate as evaluate
     from embpack.formats import Format as Format
     from embpack.quantizers import quantize as quantize
     from embpack.tables import AdaptiveTable as AdaptiveTable
@@ -17,6 +18,7 @@ _HOMES = {
     "AdaptiveTable": "tables",
     "Format": "formats",
     "PackedTable": "tables",
+    "evaluate": "evaluation",
     "from_fused": "tables",
     "quantize": "quantizers",
 }

@@ -1,0 +1,22 @@
+"""What quantization cost. Runners give logits or vectors; methods measure them; gates judge."""
+
+from embpack.evaluation import methods as methods
+from embpack.evaluation.flow import evaluate, summarize
+from embpack.evaluation.gates import Gates
+from embpack.evaluation.registry import register_method
+from embpack.evaluation.run import Run
+from embpack.evaluation.runners import CachedRunner, InfillRunner, LogitsRunner, VectorRunner
+from embpack.evaluation.twins import twin
+
+__all__ = [
+    "CachedRunner",
+    "Gates",
+    "InfillRunner",
+    "LogitsRunner",
+    "Run",
+    "VectorRunner",
+    "evaluate",
+    "register_method",
+    "summarize",
+    "twin",
+]

@@ -1,0 +1,71 @@
+"""How far one model's logits are from another's, summed over any number of positions."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ROWS = 32  # positions at a time: the temporaries then stay in cache
+WORST_TOKENS = 12
+
+
+class Divergence:
+    """Logit SQNR, KL(reference ‖ model) in nats and top-1 agreement. NaN stays NaN."""
+
+    def __init__(self) -> None:
+        self.positions = 0
+        self._agreements = 0
+        self._signal = 0.0
+        self._noise = 0.0
+        self._kl_by_token = torch.zeros((), dtype=torch.float64)
+
+    def add(self, logits: Tensor, reference: Tensor) -> None:
+        """Count the positions of two `[positions, vocab]` tensors."""
+        for ours, theirs in zip(logits.split(ROWS), reference.split(ROWS), strict=True):
+            self.positions += len(ours)
+            self._agreements += int((ours.argmax(1) == theirs.argmax(1)).sum())
+            # Some models give -inf to the tokens that they forbid.
+            allowed = ~(theirs.isneginf() & ours.isneginf())
+            self._signal += float(theirs.where(allowed, 0).square().sum())
+            self._noise += float((theirs - ours).where(allowed, 0).square().sum())
+            terms = _kl_terms(ours, theirs).where(allowed, 0)
+            self._kl_by_token = self._kl_by_token + terms.sum(0).double()
+
+    @property
+    def sqnr_db(self) -> float:
+        return float(10 * (torch.tensor(self._signal, dtype=torch.float64) / self._noise).log10())
+
+    @property
+    def kl(self) -> float:
+        return float(self._kl_by_token.sum().clamp(min=0) / self.positions)
+
+    @property
+    def top1(self) -> float:
+        return self._agreements / self.positions if self.positions else math.nan
+
+    def worst_tokens(self, tokenizer: Any) -> list[dict[str, Any]]:
+        """The tokens of the vocabulary whose probabilities account for most of the KL."""
+        if not 0 < self.kl < math.inf:
+            return []
+        shares = self._kl_by_token / self._kl_by_token.sum()
+        worst = shares.topk(min(WORST_TOKENS, len(shares)))
+        return [
+            {"id": index, "token": token_text(tokenizer, index), "kl_share": share}
+            for share, index in zip(worst.values.tolist(), worst.indices.tolist(), strict=True)
+        ]
+
+
+def _kl_terms(logits: Tensor, reference: Tensor) -> Tensor:
+    """p log(p/q) - p + q. The last two cancel over a row, and keep each token's term from < 0."""
+    log_p, log_q = reference.log_softmax(1), logits.log_softmax(1)
+    p = log_p.exp()
+    return (p * (log_p - log_q)).where(p != 0, 0) + (log_q.exp() - p)
+
+
+def token_text(tokenizer: Any, index: int) -> str:
+    if index >= len(tokenizer):  # a row that only pads the table
+        return f"<row {index}>"
+    text = tokenizer.decode([index])
+    is_fragment = not text or "\ufffd" in text
+    return tokenizer.convert_ids_to_tokens(index) if is_fragment else text

@@ -1,0 +1,181 @@
+"""`evaluate`: every method asked for, on one model and its reference."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torch import nn
+
+from embpack.evaluation.gates import Gates
+from embpack.evaluation.options import Options
+from embpack.evaluation.registry import Figures, Method, get_method
+from embpack.evaluation.run import Progress, Run, silent
+from embpack.evaluation.runners import InfillRunner, LogitsRunner, Runner, Subject
+from embpack.evaluation.subjects import NO_TOKENIZER, Model, open_subjects
+
+Results = dict[str, Figures]
+
+SUMMARY_TOKENS = 24
+_NO_REFERENCE = (
+    "compares with a float model, and this model does not say what it was made from: "
+    "name one with --reference"
+)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: Subject
+    reference: Subject | None
+    results: Results
+
+    def modules(self) -> list[Any]:
+        """The PyTorch modules of the model and the reference; None for another runtime."""
+        runners = [subject and subject.runner for subject in (self.model, self.reference)]
+        modules = [getattr(runner, "model", None) for runner in runners]
+        return [module if isinstance(module, nn.Module) else None for module in modules]
+
+
+def evaluate(
+    model: Model,
+    reference: Model | None = None,
+    *,
+    methods: Sequence[str] | None = None,
+    tokenizer: Any = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Results:
+    """Measure what quantization cost. Returns each method's figures under its name.
+
+    Neither model is changed: both run in eval mode and in float32, unless `dtype` says otherwise.
+
+    Args:
+        model: A module, a runner, a hub name, a folder or an exported file.
+        reference: The float model, in any of those forms. For a folder or file, it defaults to
+            the model that this was made from.
+        methods: "prompt", "sqnr", "perplexity", "tasks", "similarity", "layers", or your own.
+            By default "sqnr" ("similarity" for an encoder), and those that the options call for.
+        tokenizer: A transformers tokenizer. A folder or file brings its own.
+        progress: Called now and then with a line about the work in hand.
+        options: prompt, chat_template, temperature, seed, max_new_tokens, text, max_tokens, pairs,
+            tasks, limit, num_fewshot, include_path, model_mode, max_seq_len, dtype, extra.
+    """
+    known = [field.name for field in fields(Options)]
+    for name in options.keys() - known:
+        raise TypeError(f"evaluate has no option {name!r}; it has {', '.join(known)}")
+    return run_methods(
+        model, reference, methods, Options(**options), tokenizer=tokenizer, progress=progress
+    ).results
+
+
+def summarize(model: Model, reference: Model, *, tokenizer: Any = None) -> Results:
+    """The few quick figures to show after quantizing, on text that no calibration uses."""
+    options = Options(max_new_tokens=SUMMARY_TOKENS)
+    subject, other = open_subjects(model, reference, tokenizer, options)
+    if not _gives_logits(subject.runner):
+        return {"similarity": _measure(get_method("similarity"), subject, other, options)}
+    return {
+        "sqnr": _measure(get_method("sqnr"), subject, other, options),
+        "prompt": _measure(get_method("prompt"), subject, None, options),
+    }
+
+
+def run_methods(
+    model: Model,
+    reference: Model | None,
+    names: Sequence[str] | None,
+    options: Options,
+    *,
+    tokenizer: Any = None,
+    progress: Progress | None = None,
+    gates: Gates | None = None,
+) -> Evaluation:
+    """As `evaluate`, keeping the runners. The methods must give the figures of any `gates`."""
+    if names is not None and not names:
+        raise ValueError("methods is empty: name at least one")
+    gates = gates or Gates()
+    wanted = [names] if isinstance(names, str) else names or gates.methods()
+    gates.require_measured_by(wanted)
+    chosen = _prepared(wanted, options)
+    subject, other = open_subjects(model, reference, tokenizer, options)
+    if gates.limits and other is None:
+        raise ValueError(f"a gate {_NO_REFERENCE}")
+    if names is None:
+        defaults = _default_methods(subject.runner, other is not None, options)
+        chosen = _prepared([name for name in defaults if name not in chosen], options) | chosen
+    _require_same_vocabulary(subject, other)
+    for method, _ in chosen.values():
+        _require_servable(method, subject, other)
+    results = {
+        name: _measure(method, subject, other, options, prepared, progress or silent)
+        for name, (method, prepared) in chosen.items()
+    }
+    return Evaluation(subject, other, results)
+
+
+def _prepared(names: Sequence[str], options: Options) -> dict[str, tuple[Method, Any]]:
+    methods = {name: get_method(name) for name in names}
+    return {name: (m, m.prepare(options) if m.prepare else None) for name, m in methods.items()}
+
+
+def _gives_logits(runner: Runner) -> bool:
+    return isinstance(runner, LogitsRunner | InfillRunner)
+
+
+def _default_methods(runner: Runner, has_reference: bool, options: Options) -> list[str]:
+    causal = isinstance(runner, LogitsRunner)
+    wanted = {
+        "sqnr": _gives_logits(runner) and has_reference,
+        "perplexity": causal and options.text is not None,
+        "tasks": bool(options.tasks),
+        "similarity": not _gives_logits(runner)
+        or options.pairs is not None
+        or (not causal and options.text is not None),
+    }
+    return [name for name, is_wanted in wanted.items() if is_wanted] or ["sqnr"]
+
+
+def _require_servable(method: Method, subject: Subject, reference: Subject | None) -> None:
+    method.require_served_by(subject.runner, "model")
+    if reference is not None:
+        method.require_served_by(reference.runner, "reference")
+        if isinstance(subject.runner, LogitsRunner) != isinstance(reference.runner, LogitsRunner):
+            raise ValueError("one of the model and its reference is causal and the other is not")
+    elif method.needs_reference:
+        raise ValueError(f"method {method.name} {_NO_REFERENCE}")
+
+
+def _require_same_vocabulary(subject: Subject, reference: Subject | None) -> None:
+    if reference is None or not isinstance(subject.runner, LogitsRunner):
+        return
+    ours, theirs = subject.tokenizer, reference.tokenizer
+    if ours is not None and ours is not theirs and ours.get_vocab() != theirs.get_vocab():
+        raise ValueError("the reference has another vocabulary, so its logits mean other tokens")
+
+
+def _measure(
+    method: Method,
+    subject: Subject,
+    reference: Subject | None,
+    options: Options,
+    prepared: Any = None,
+    progress: Progress = silent,
+) -> Figures:
+    tokenizer = subject.tokenizer
+    if tokenizer is None and reference is not None:
+        tokenizer = reference.tokenizer
+    if tokenizer is None and isinstance(subject.runner, LogitsRunner):
+        raise ValueError(NO_TOKENIZER)
+    progress(method.name)
+    figures = method.measure(
+        Run(
+            model=subject.runner,
+            reference=None if reference is None else reference.runner,
+            tokenizer=tokenizer,
+            options=options,
+            prepared=prepared,
+            progress=progress,
+        )
+    )
+    if not isinstance(figures, Mapping):
+        raise TypeError(f"method {method.name} must return a dict, got {type(figures).__name__}")
+    return dict(figures)

@@ -1,0 +1,86 @@
+"""Thresholds on the figures, to fail a CI run."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class _Rule(NamedTuple):
+    figure: str
+    methods: tuple[str, ...]  # those that give the figure
+    is_floor: bool
+
+
+_RULES = {
+    "min_sqnr": _Rule("sqnr_db", ("sqnr",), is_floor=True),
+    "max_kl": _Rule("kl", ("sqnr", "perplexity"), is_floor=False),
+    "min_cosine": _Rule("cosine", ("similarity",), is_floor=True),
+    "max_ppl_increase": _Rule("increase_percent", ("perplexity",), is_floor=False),
+}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    flag: str
+    limit: float
+    method: str
+    figure: str
+    value: float
+    passed: bool
+
+    def __str__(self) -> str:
+        outcome = "met" if self.passed else "missed"
+        return f"{outcome} {self.flag} {self.limit:g}: {self.method} gave {self.value:.5g}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gates:
+    """Limits in dB, in nats, as a cosine and in percent. None sets no limit."""
+
+    min_sqnr: float | None = None
+    max_kl: float | None = None
+    min_cosine: float | None = None
+    max_ppl_increase: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, limit in self.limits.items():
+            if math.isnan(limit):
+                raise ValueError(f"{_flag(name)} must be a number, got {limit}")
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return {name: limit for name, limit in vars(self).items() if limit is not None}
+
+    def methods(self) -> list[str]:
+        """The fewest methods that give every gated figure."""
+        methods: list[str] = []
+        for rule in sorted(map(_RULES.__getitem__, self.limits), key=lambda r: len(r.methods)):
+            if not set(rule.methods) & set(methods):
+                methods.append(rule.methods[0])
+        return methods
+
+    def require_measured_by(self, methods: Sequence[str]) -> None:
+        """A gate on a figure that nothing measures would always pass, so it is refused."""
+        for name in self.limits:
+            sources = _RULES[name].methods
+            if not set(sources) & set(methods):
+                raise ValueError(f"{_flag(name)} needs --methods {' or '.join(sources)}")
+
+    def judge(self, results: Mapping[str, Mapping[str, Any]]) -> list[Verdict]:
+        """One verdict for each gate and each method that gave its figure. NaN misses."""
+        self.require_measured_by(list(results))
+        verdicts = []
+        for name, limit in self.limits.items():
+            rule = _RULES[name]
+            for method in filter(results.__contains__, rule.methods):
+                value = results[method].get(rule.figure)
+                if value is None:
+                    raise ValueError(f"{_flag(name)} needs a reference to compare with")
+                passed = value >= limit if rule.is_floor else value <= limit
+                verdicts.append(Verdict(_flag(name), limit, method, rule.figure, value, passed))
+        return verdicts

@@ -1,0 +1,1 @@
+"""The bridge to lm-eval. Only `loading` may be imported without it."""

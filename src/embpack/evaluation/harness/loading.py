@@ -1,0 +1,77 @@
+"""Loads lm-eval's tasks and their data, and fails fast where the data cannot be had."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from embpack.extras import require
+from embpack.texts import FilePath
+
+HUB_TIMEOUT = 5  # seconds
+
+Spec = str | dict[str, Any]
+
+
+def load_tasks(specs: Sequence[Spec], include_path: FilePath | None) -> Any:
+    """What `TaskManager.load` returns. The network is used only for data that is not here."""
+    manager = _manager(specs, include_path)
+    try:
+        with _hub_settings(offline=True):
+            return manager.load(list(specs))
+    except (ConnectionError, ValueError) as error:
+        # A ValueError is how datasets says that it has cached only other parts of a data set.
+        if isinstance(error, ValueError) and "cache" not in str(error):
+            raise
+    try:
+        _reach_hub()
+        with _hub_settings(offline=False):
+            return manager.load(list(specs))
+    except OSError as error:
+        names = ", ".join(
+            spec if isinstance(spec, str) else str(spec.get("task")) for spec in specs
+        )
+        raise ConnectionError(
+            f"cannot reach the data set of {names} ({str(error).strip().splitlines()[0]}); "
+            "run where it can be downloaded, or give a task over a local file with --include-path"
+        ) from error
+
+
+def _manager(specs: Sequence[Spec], include_path: FilePath | None) -> Any:
+    if include_path is not None and not Path(include_path).is_dir():
+        raise FileNotFoundError(f"--include-path must be a folder of task files: {include_path}")
+    tasks = require("lm_eval.tasks", "lm-eval")
+    folder = include_path and str(include_path)
+    names = [spec for spec in specs if isinstance(spec, str) and not Path(spec).is_file()]
+    manager = tasks.TaskManager(include_path=folder, include_defaults=False)
+    if not set(names) <= set(manager.all_subtasks):  # indexing lm-eval's own takes seconds
+        manager = tasks.TaskManager(include_path=folder)
+    for name in set(names) - set(manager.all_tasks):
+        close = difflib.get_close_matches(name, manager.all_tasks)
+        hint = f"did you mean {' or '.join(close)}?" if close else "`lm-eval ls tasks` lists them"
+        raise ValueError(f"unknown task {name!r}; {hint}")
+    return manager
+
+
+@contextmanager
+def _hub_settings(*, offline: bool) -> Iterator[None]:
+    """These libraries read their environment once, on import, so the constants are changed."""
+    hub, data = require("huggingface_hub.constants", "lm-eval"), require("datasets", "lm-eval")
+    with ExitStack() as stack:
+        timeout = min(hub.HF_HUB_ETAG_TIMEOUT, 3 * HUB_TIMEOUT)
+        stack.enter_context(patch.object(hub, "HF_HUB_ETAG_TIMEOUT", timeout))
+        if offline:
+            stack.enter_context(patch.object(hub, "HF_HUB_OFFLINE", True))
+            stack.enter_context(patch.object(data.config, "HF_HUB_OFFLINE", True))
+        yield
+
+
+def _reach_hub() -> None:
+    """One short try, where the hub's client would retry for minutes."""
+    hub = require("huggingface_hub", "lm-eval")
+    try:
+        hub.get_session().head(hub.constants.ENDPOINT, timeout=HUB_TIMEOUT)
+    except Exception as error:  # the HTTP library, and so its errors, vary with the hub's version
+        raise ConnectionError(f"{hub.constants.ENDPOINT}: {type(error).__name__}") from error

@@ -1,0 +1,19 @@
+"""Which runner opens which exported file."""
+
+from pathlib import Path
+from pkgutil import resolve_name
+
+from embpack.evaluation.runners.protocols import Subject
+
+# Suffix -> "module:function". The function takes the file's Path and returns a Subject.
+FILE_RUNNERS: dict[str, str] = {}
+
+
+def is_exported(path: Path) -> bool:
+    return path.suffix.lower() in FILE_RUNNERS and not path.is_dir()
+
+
+def open_exported(path: Path) -> Subject:
+    if not path.exists():
+        raise FileNotFoundError(f"no such file: {path}")
+    return resolve_name(FILE_RUNNERS[path.suffix.lower()])(path)

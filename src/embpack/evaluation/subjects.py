@@ -1,0 +1,92 @@
+"""From whatever the caller has (a module, a runner, a name, a folder, a file) to a runner."""
+
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from embpack.evaluation.options import Options
+from embpack.evaluation.runners import Runner, Subject
+from embpack.evaluation.runners.causal import CausalRunner, PlainRunner
+from embpack.evaluation.runners.encoders import (
+    EncoderRunner,
+    MaskedRunner,
+    SentenceRunner,
+    Seq2SeqRunner,
+)
+from embpack.evaluation.runners.files import is_exported, open_exported
+from embpack.evaluation.twins import Caster
+from embpack.texts import FilePath
+
+Model = nn.Module | Runner | FilePath
+
+NO_TOKENIZER = "the model has no tokenizer to turn text into ids: pass tokenizer="
+_ENCODERS = {"masked": MaskedRunner, "encoder-decoder": Seq2SeqRunner, "encoder": EncoderRunner}
+
+
+def open_subjects(
+    model: Model, reference: Model | None, tokenizer: Any, options: Options
+) -> tuple[Subject, Subject | None]:
+    """The model and its reference, which by default is the model that it was made from."""
+    caster = Caster(options.torch_dtype)
+    subject = _open(model, tokenizer, options, caster)
+    tokenizer = subject.tokenizer if tokenizer is None else tokenizer
+    if reference is None and subject.source is None:
+        return subject, None
+    # The reference takes the quick way: the modes agree, and only the model's is under test.
+    options = replace(options, model_mode="hybrid", max_seq_len=None)
+    if reference is not None:
+        return subject, _open(reference, tokenizer, options, caster)
+    try:
+        return subject, _open(subject.source or "", tokenizer, options, caster)
+    except (OSError, ValueError) as error:
+        raise FileNotFoundError(
+            f"cannot open {subject.source}, which the model was made from ({error}); "
+            "name the float model with --reference"
+        ) from error
+
+
+def _open(model: Model, tokenizer: Any, options: Options, caster: Caster) -> Subject:
+    if isinstance(model, Runner):
+        return Subject(model, tokenizer)
+    if isinstance(model, nn.Module):
+        tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
+        return Subject(_runner(caster.ready(model), tokenizer, options), tokenizer)
+    if not isinstance(model, str | PathLike):
+        raise TypeError(f"a model is a module, a runner or a path, got {type(model).__name__}")
+    if is_exported(Path(model)):
+        return _limited(open_exported(Path(model)), options.max_seq_len)
+    from embpack.integrations.opening import open_model
+
+    opened = open_model(model, dtype=options.torch_dtype)
+    tokenizer = tokenizer if opened.tokenizer is None else opened.tokenizer
+    source = opened.source if opened.packed else None
+    return Subject(_runner(opened.model.eval(), tokenizer, options), tokenizer, source)
+
+
+def _limited(subject: Subject, max_seq_len: int | None) -> Subject:
+    size = getattr(subject.runner, "max_seq_len", None)
+    if max_seq_len is not None and size is not None:
+        if max_seq_len > size:
+            raise ValueError(f"max_seq_len {max_seq_len} exceeds the file's KV cache of {size}")
+        subject.runner.max_seq_len = max_seq_len  # type: ignore[union-attr]
+    return subject
+
+
+def _runner(model: nn.Module, tokenizer: Any, options: Options) -> Runner:
+    if hasattr(model, "encode") and hasattr(model, "get_sentence_embedding_dimension"):
+        return SentenceRunner(model)
+    if not hasattr(model, "get_input_embeddings"):
+        if options.model_mode == "kv":
+            raise ValueError(f"{type(model).__name__} has no KV cache that model_mode kv could use")
+        return PlainRunner(model, max_seq_len=options.max_seq_len)
+    from embpack.integrations.opening import model_kind
+
+    kind = model_kind(model)
+    if kind == "causal":
+        return CausalRunner(model, mode=options.model_mode, max_seq_len=options.max_seq_len)
+    if tokenizer is None:
+        raise ValueError(NO_TOKENIZER)
+    return _ENCODERS[kind](model, tokenizer, max_seq_len=options.max_seq_len)

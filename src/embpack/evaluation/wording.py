@@ -1,0 +1,97 @@
+"""Figures as (label, text) rows, which the terminal and the report both show."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+Row = tuple[str, str]
+Figures = Mapping[str, Any]
+
+MOST_ITEMS = 20  # of a list; JSON has them all
+
+
+def describe(method: str, figures: Figures) -> list[Row]:
+    return list(_DESCRIBERS.get(method, _anything)(figures))
+
+
+def _divergence(figures: Figures) -> Iterator[Row]:
+    yield "KL", f"{figures['kl']:.5f} nats"
+    yield "top-1 agreement", f"{figures['top1']:.1%}"
+
+
+def _sqnr(figures: Figures) -> Iterator[Row]:
+    yield "logit SQNR", f"{figures['sqnr_db']:.1f} dB"
+    yield from _divergence(figures)
+    source = "built-in held-out text" if figures["prompt"] is None else "the prompt"
+    yield "measured on", f"{figures['tokens']:,} tokens of {source}"
+
+
+def _prompt(figures: Figures) -> Iterator[Row]:
+    yield "prompt", figures["prompt"]
+    yield "continuation", figures["continuation"].strip()
+    if figures["reference"] is not None:
+        yield "reference", figures["reference"].strip()
+    speed, theirs = figures.get("tokens_per_second"), figures.get("reference_tokens_per_second")
+    if speed is not None:
+        yield "tokens a second", f"{speed:.1f}" + (f" (reference {theirs:.1f})" if theirs else "")
+
+
+def _perplexity(figures: Figures) -> Iterator[Row]:
+    yield "perplexity", f"{figures['perplexity']:.3f}"
+    if figures["reference"] is not None:
+        yield "reference", f"{figures['reference']:.3f}"
+        change, error = figures["increase_percent"], figures["stderr_percent"]
+        yield "change", f"{change:+.2f}% (standard error {error:.2f}%)"
+        yield from _divergence(figures)
+    yield "measured on", f"{figures['tokens']:,} tokens"
+
+
+def _tasks(figures: Figures) -> Iterator[Row]:
+    for task, scores in figures.items():
+        for metric, value in scores.items():
+            name, comma, variant = metric.partition(",")
+            if metric == "reference" or name.endswith("_stderr"):
+                continue
+            text, error = f"{value:.4f}", scores.get(f"{name}_stderr{comma}{variant}")
+            if error is not None:
+                text += f" (standard error {error:.4f})"
+            if scores["reference"] is not None:
+                text += f", reference {scores['reference'][metric]:.4f}"
+            yield f"{task} {metric}", text
+
+
+def _similarity(figures: Figures) -> Iterator[Row]:
+    if "cosine" in figures:
+        spread = f"worst {figures['worst_cosine']:.5f} of {figures['texts']:,} texts"
+        yield "cosine to float", f"{figures['cosine']:.5f} ({spread})"
+    if "spearman" in figures:
+        yield "Spearman", f"{figures['spearman']:.4f} on {figures['pairs']:,} pairs"
+        if figures["reference_spearman"] is not None:
+            yield "reference Spearman", f"{figures['reference_spearman']:.4f}"
+
+
+def _anything(figures: Figures) -> Iterator[Row]:
+    for name, value in figures.items():
+        if isinstance(value, Mapping):
+            value = [f"{key}: {_text(item)}" for key, item in value.items()]
+        if isinstance(value, list | tuple):
+            rest = [f"and {len(value) - MOST_ITEMS} more"] if len(value) > MOST_ITEMS else []
+            yield str(name), "\n".join([*map(_text, value[:MOST_ITEMS]), *rest])
+        else:
+            yield str(name), _text(value)
+
+
+def _text(value: Any) -> str:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key} {_text(item)}" for key, item in value.items())
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+_DESCRIBERS: dict[str, Callable[[Figures], Iterator[Row]]] = {
+    "sqnr": _sqnr,
+    "prompt": _prompt,
+    "perplexity": _perplexity,
+    "tasks": _tasks,
+    "similarity": _similarity,
+}
