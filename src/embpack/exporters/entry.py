@@ -31,7 +31,7 @@ EXPORTERS = {
     "onnx": Exporter(("dynamic_shapes",), evaluated=True),
     "qnn": Exporter(("max_seq_len", "soc", "calibration"), evaluated=True),
     "executorch": Exporter(("dynamic_shapes", "max_seq_len"), evaluated=True),
-    "circle": Exporter(("max_seq_len",)),
+    "circle": Exporter(("dynamic_shapes", "max_seq_len")),
     "gguf": Exporter(("into",)),
     "acc": Exporter(("dynamic_shapes",), folder=True),
 }

@@ -1,7 +1,7 @@
 """The formats that each runtime takes. The quantizer and the exporters read the same lists."""
 
 from collections.abc import Collection, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -62,7 +62,7 @@ class Target:
 
 
 _HALF = (torch.float16,)
-_POWERS_OF_TWO = tuple(2**power for power in range(4, 13))
+_BLOCKS = Rule(bits=(2, 4, 8), group_sizes=range(16, 2**24, 16), ragged=True, whole_bytes=False)
 _INTEGER_ZERO = ("symmetric", "zero_point")
 
 FUSED_RULES = (
@@ -75,9 +75,7 @@ _TARGETS = (
         name="onnx",
         summary="2, 4 or 8 bits, per row or in groups of a multiple of 16; "
         "or adaptive tiers 2, 4 and 8",
-        rules=(
-            Rule(bits=(2, 4, 8), group_sizes=range(16, 2**24, 16), ragged=True, whole_bytes=False),
-        ),
+        rules=(_BLOCKS,),
         tiers=(2, 4, 8),
     ),
     Target(
@@ -90,14 +88,14 @@ _TARGETS = (
     ),
     Target(
         name="qnn",
-        summary="2, 4 or 8 bits on the symmetric grid, per row or in groups that divide the width",
-        rules=(Rule(bits=(2, 4, 8), grids=("symmetric",), group_sizes=_POWERS_OF_TWO),),
+        summary="2, 4 or 8 bits on the symmetric or zero_point grid, per row or in groups of a "
+        "multiple of 16",
+        rules=(replace(_BLOCKS, grids=_INTEGER_ZERO),),
     ),
     Target(
         name="circle",
         summary="4 or 8 bits per row on the zero_point or symmetric grid",
-        rules=(Rule(bits=(4, 8), grids=_INTEGER_ZERO),),
-        signed_scales=False,
+        rules=(Rule(bits=(4, 8), grids=_INTEGER_ZERO, whole_bytes=False),),
     ),
     Target(
         name="gguf",
