@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from embpack.evaluation import evaluate as evaluate
+    from embpack.exporters import export as export
     from embpack.formats import Format as Format
     from embpack.quantizers import quantize as quantize
     from embpack.tables import AdaptiveTable as AdaptiveTable
@@ -19,6 +20,7 @@ _HOMES = {
     "Format": "formats",
     "PackedTable": "tables",
     "evaluate": "evaluation",
+    "export": "exporters",
     "from_fused": "tables",
     "quantize": "quantizers",
 }

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import embpack
+from embpack.cli.export import export
 from embpack.cli.printing import complain
 
 BAD_INPUT = 2  # 1 is kept for a quality gate that was missed
@@ -36,6 +37,7 @@ def _options(
 
 
 # Commands, in the order of the help.
+app.command("export")(export)
 
 
 def _describe(error: BaseException) -> str:

@@ -14,6 +14,8 @@ from embpack.exporters.files import Manifest, staged, write_companion
 from embpack.exporters.job import Job, Kind
 from embpack.exporters.wrappers import ByKeyword, is_sentence_model, without_cache
 from embpack.formats.packed import check_count
+from embpack.integrations.opening import model_kind, source_of
+from embpack.integrations.transformers.structure import is_transformers_model
 
 MAX_SEQ_LEN = 2**20
 
@@ -23,21 +25,23 @@ class Exporter:
     """`embpack.exporters.<name>.write(job, path)` writes it, and may return details to record."""
 
     options: tuple[str, ...]
+    suffix: str = ""
     evaluated: bool = False  # `embpack eval` runs its files, so they get a companion folder
     folder: bool = False  # `write` makes a folder at `path`
 
 
 EXPORTERS = {
-    "onnx": Exporter(("dynamic_shapes",), evaluated=True),
-    "qnn": Exporter(("max_seq_len", "soc", "calibration"), evaluated=True),
-    "executorch": Exporter(("dynamic_shapes", "max_seq_len"), evaluated=True),
+    "onnx": Exporter(("dynamic_shapes",), ".onnx", evaluated=True),
+    "qnn": Exporter(("max_seq_len", "soc", "calibration"), ".onnx", evaluated=True),
+    "executorch": Exporter(("dynamic_shapes", "max_seq_len"), ".pte", evaluated=True),
     "circle": Exporter(("dynamic_shapes", "max_seq_len")),
     "gguf": Exporter(("into",)),
     "acc": Exporter(("dynamic_shapes",), folder=True),
 }
 
 
-def _check_options(target: str, options: dict[str, Any]) -> None:
+def check_request(target: str, path: Path, options: dict[str, Any]) -> None:
+    """Refuse what is wrong whatever the model is."""
     if target not in EXPORTERS:
         raise ValueError(f"target must be one of {', '.join(EXPORTERS)}, got {target!r}")
     for name, value in options.items():
@@ -46,14 +50,18 @@ def _check_options(target: str, options: dict[str, Any]) -> None:
             raise ValueError(f"{name} does not apply to target {target}, only to {takers}")
     if options["max_seq_len"] is not None:
         check_count("max_seq_len", options["max_seq_len"], 2, MAX_SEQ_LEN)
+    # `eval` goes by the suffix, and a slip must not replace a file of the model itself.
+    suffix = EXPORTERS[target].suffix
+    if suffix and path.suffix.lower() != suffix:
+        raise ValueError(f"target {target} writes a {suffix} file, such as {path.stem}{suffix}")
 
 
 def _kind(model: Any) -> Kind:
     if is_sentence_model(model):
         return "encoder"
-    if not hasattr(model, "base_model") or model.config.is_encoder_decoder:
+    if not is_transformers_model(model) or model.config.is_encoder_decoder:
         return "module"
-    return "causal" if model.can_generate() else "encoder"
+    return "causal" if model_kind(model) == "causal" else "encoder"
 
 
 def _with_inputs(job: Job, inputs: Any) -> Job:
@@ -102,19 +110,23 @@ def export(
         "calibration": calibration,
         "into": None if into is None else Path(into),
     }
-    _check_options(target, options)
+    check_request(target, Path(path), options)
     kind = _kind(model) if example_inputs is None else "module"
     if example_inputs is None and kind == "module" and into is None:
         raise ValueError(
             f"{type(model).__name__} is neither a causal language model nor an encoder, so it "
             "needs example inputs: embpack.export(model, example_inputs, path)"
         )
+    if tokenizer is None and is_sentence_model(model):
+        tokenizer = model.tokenizer
     job = Job(model=float32_copy(model), kind=kind, tokenizer=tokenizer, **options)
     if example_inputs is not None:
         job = _with_inputs(job, example_inputs)
     with staged(Path(path).absolute(), folder=EXPORTERS[target].folder) as draft:
         details = import_module(f"embpack.exporters.{target}").write(job, draft)
         if kind != "module" and EXPORTERS[target].evaluated:
-            manifest = Manifest(target=target, kind=kind, details=details or {})
+            manifest = Manifest(
+                target=target, kind=kind, source=source_of(model), details=details or {}
+            )
             write_companion(draft, manifest, tokenizer)
     return Path(path)

@@ -26,10 +26,9 @@ def _nearest_settings(table: Table, target: str) -> dict[str, object] | None:
 def require_supported(name: str, table: Table, target: str) -> None:
     """Raise ValueError unless `target` takes `table` as it is."""
     rules = get_target(target)
-    if rules.takes_data(table.format, table.data):
+    if rules.takes(table.format):
         return
-    found = f"{table.format}{', some of them negative' if rules.takes(table.format) else ''}"
-    problem = f"{target} does not take {name} ({found}; width {table.width}). "
+    problem = f"{target} does not take {name} ({table.format}; width {table.width}). "
     settings = _nearest_settings(table, target)
     remedy = "No format of that width suits it."
     if settings is not None:

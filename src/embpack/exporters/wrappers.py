@@ -9,6 +9,8 @@ from torch.export import Dim
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
+UNLIMITED_TOKENS = 8192  # for a model that states no limit
+
 
 class _GrowingLayer(DynamicLayer):
     def __init__(self, keys: Tensor, values: Tensor):
@@ -147,6 +149,17 @@ def without_cache(model: nn.Module) -> None:
 
 def is_sentence_model(model: nn.Module) -> bool:
     return any(base.__name__ == "SentenceTransformer" for base in type(model).__mro__)
+
+
+def token_limit(model: Any) -> int:
+    """The most tokens that a language model or an encoder takes."""
+    if is_sentence_model(model):
+        return model.max_seq_length or UNLIMITED_TOKENS
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", UNLIMITED_TOKENS)
+    # RoBERTa's positions start after its padding index.
+    positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(positions, "padding_idx", None)
+    return limit if padding is None else limit - padding - 1
 
 
 class PooledEncoder(nn.Module):

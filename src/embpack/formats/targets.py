@@ -7,7 +7,6 @@ import torch
 
 from embpack.formats.adaptive import AdaptiveFormat
 from embpack.formats.packed import GRIDS, SCALE_DTYPES, Format
-from embpack.formats.packing import unpack_scales
 from embpack.formats.spec import AnyFormat
 
 
@@ -50,15 +49,6 @@ class Target:
         if isinstance(fmt, AdaptiveFormat):
             return bool(self.tiers) and set(fmt.tiers) <= {0, *self.tiers}
         return any(rule.allows(fmt) for rule in self.rules)
-
-    def takes_data(self, fmt: AnyFormat, data: torch.Tensor) -> bool:
-        """As `takes`, and the stored scales have signs that this target allows."""
-        if self.signed_scales or not self.takes(fmt):
-            return self.takes(fmt)
-        if isinstance(fmt, Format):
-            return not (unpack_scales(data, fmt) < 0).any()
-        tiers = fmt.read_tiers(data).items()
-        return not any((unpack_scales(rows, fmt.tier_format(b)) < 0).any() for b, rows in tiers)
 
 
 _HALF = (torch.float16,)
@@ -132,4 +122,4 @@ def get_target(name: str) -> Target:
 
 def targets_taking(tables: Collection[tuple[AnyFormat, torch.Tensor]]) -> list[str]:
     """The targets that take every one of these `(table.format, table.data)`."""
-    return [name for name, target in TARGETS.items() if all(target.takes_data(*t) for t in tables)]
+    return [name for name, target in TARGETS.items() if all(target.takes(fmt) for fmt, _ in tables)]

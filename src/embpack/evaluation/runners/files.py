@@ -6,7 +6,9 @@ from pkgutil import resolve_name
 from embpack.evaluation.runners.protocols import Subject
 
 # Suffix -> "module:function". The function takes the file's Path and returns a Subject.
-FILE_RUNNERS: dict[str, str] = {}
+FILE_RUNNERS: dict[str, str] = {
+    ".onnx": "embpack.evaluation.runners.onnx:open_onnx",
+}
 
 
 def is_exported(path: Path) -> bool:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from embpack.exporters.composed import LoweredTable
-from embpack.exporters.graph import GraphTable
 from embpack.formats import Format
 from embpack.formats.packing import from_bytes, pack_bits, unpack_scales
 from embpack.tables import PackedTable
@@ -46,14 +45,14 @@ def _microsoft(
 class OnnxTable(LoweredTable):
     """Both operators read the one `codes` tensor, in the shape that `MatMulNBits` needs if used."""
 
-    def __init__(self, table: PackedTable, use: GraphTable):
+    def __init__(self, table: PackedTable, *, multiplied: bool):
         super().__init__()
         fmt = self.format = table.format
-        self.rows, self.multiplied = table.rows, use.multiplied
-        self.block = block_size(fmt, use.multiplied)
+        self.rows, self.multiplied = table.rows, multiplied
+        self.block = block_size(fmt, multiplied)
         self.blocks = -(-fmt.width // self.block)
         codes = table.data[:, : fmt.code_bytes]
-        if use.multiplied:
+        if multiplied:
             spare = self.blocks * self.block * fmt.bits // 8 - fmt.code_bytes
             codes = pad(codes, (0, spare)).reshape(self.rows, self.blocks, -1)
         self.codes = nn.Buffer(codes.contiguous())
@@ -107,11 +106,15 @@ class OnnxTable(LoweredTable):
         spread = added[:, :, None].expand(-1, -1, fmt.group_width).flatten(1)
         return rows + spread[:, : fmt.width]
 
+    def product_inputs(self) -> list[Tensor]:
+        """The codes, scales and zero points of `MatMulNBits`."""
+        return [self.codes, self._per_block(self.scales.float()), self._zero_points(packed=True)]
+
     def linear(self, x: Tensor) -> Tensor:
         fmt = self.format
         out = _microsoft(
             "MatMulNBits",
-            [x, self.codes, self._per_block(self.scales.float()), self._zero_points(packed=True)],
+            [x, *self.product_inputs()],
             (*x.shape[:-1], self.rows),
             K=fmt.width,
             N=self.rows,

@@ -16,7 +16,7 @@ from embpack.exporters.job import Job
 from embpack.exporters.lowering import graph_module, lower
 from embpack.exporters.onnx.operators import OnnxTable
 from embpack.exporters.onnx.saving import cache_names, save
-from embpack.exporters.wrappers import GrowingCacheLM, PooledEncoder
+from embpack.exporters.wrappers import GrowingCacheLM, PooledEncoder, token_limit
 from embpack.extras import require
 
 OPSET = 21
@@ -91,10 +91,13 @@ def _tidy(model: Any, job: Job) -> None:
     _name_sizes(model.graph, job)
 
 
-def write(job: Job, path: Path) -> None:
+def write(job: Job, path: Path) -> dict[str, Any]:
     require("onnxscript", "onnx")
     module, inputs, shapes, input_names, output_names = _interface(job)
-    lowered = lower(graph_module(capture(module, inputs, shapes)), "onnx", OnnxTable)
+    captured = graph_module(capture(module, inputs, shapes))
+    lowered = lower(
+        captured, "onnx", lambda table, use: OnnxTable(table, multiplied=use.multiplied)
+    )
     inline_quantizers(lowered)
     with _quietly():
         try:
@@ -111,3 +114,4 @@ def write(job: Job, path: Path) -> None:
             raise ValueError(f"PyTorch cannot convert this model to ONNX: {cause}") from error
         _tidy(converted.model, job)  # type: ignore[union-attr]
     save(converted.model, path)  # type: ignore[union-attr]
+    return {} if job.kind == "module" else {"max_seq_len": token_limit(job.model)}

@@ -1,0 +1,76 @@
+"""`embpack export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from embpack.cli.printing import note, quiet_libraries, say, say_table
+from embpack.sizes import format_bytes
+
+MOST_CALIBRATION_LINES = 64
+
+
+def _stamps(output: Path) -> dict[Path, tuple[int, int]]:
+    """What lies at and beside `output` under its name, to tell afterwards what was written."""
+    siblings = output.parent.iterdir() if output.parent.is_dir() else ()
+    named = (path for path in siblings if path.name.startswith(output.stem) and path.exists())
+    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in named}
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def export(
+    model: Annotated[str, typer.Argument(metavar="DIR", help="A folder from `embpack quantize`.")],
+    target: Annotated[
+        str, typer.Option(metavar="NAME", help="onnx, qnn, executorch, circle, gguf or acc.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="PATH", help="What to write.")],
+    max_seq_len: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The most tokens, for qnn, executorch and circle."),
+    ] = None,
+    soc: Annotated[
+        str | None, typer.Option(metavar="CHIP", help="For qnn: SM8650 (the default) or SM8750.")
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help=f"For qnn: texts, one a line; the first {MOST_CALIBRATION_LINES} set the ranges.",
+        ),
+    ] = None,
+    into: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="For gguf: replace only the table, in a copy of FILE."),
+    ] = None,
+) -> None:
+    """Write a quantized model for another runtime, with its tables still packed."""
+    from itertools import islice
+
+    from embpack import exporters
+    from embpack.exporters.entry import check_request
+    from embpack.integrations.opening import open_model
+    from embpack.texts import read_lines
+
+    lines = calibration and list(islice(read_lines(calibration), MOST_CALIBRATION_LINES))
+    options = {"max_seq_len": max_seq_len, "soc": soc, "calibration": lines, "into": into}
+    check_request(target, output, options)
+    quiet_libraries()
+    opened = open_model(model)
+    if not opened.packed:
+        raise ValueError(
+            f"{model} has no packed table; first run: "
+            f"embpack quantize {model} --target {target} -o DIR"
+        )
+    note(f"Exporting to {target}...")
+    before = _stamps(output)
+    exporters.export(
+        opened.model, None, output, target=target, tokenizer=opened.tokenizer, **options
+    )  # type: ignore[arg-type]
+    written = sorted(path for path, stamp in _stamps(output).items() if before.get(path) != stamp)
+    say_table(["wrote", "size"], ([p, format_bytes(_size(p))] for p in written), right="size")
+    if exporters.EXPORTERS[target].evaluated:
+        say(f"To measure it in its runtime: embpack eval {output}")

@@ -1,0 +1,65 @@
+"""Rewrites a captured graph into the few operators that are sound in 16-bit integers."""
+
+import torch
+from torch.fx import GraphModule, Node
+
+aten = torch.ops.aten
+
+_COPIES = {
+    aten.alias.default,
+    aten.clone.default,
+    aten.contiguous.default,
+    aten.detach.default,
+    aten.dropout.default,
+}
+_CASTS = {aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.type_as.default}
+
+
+def _changes_nothing(node: Node) -> bool:
+    if node.target in _CASTS:
+        return node.meta["val"].dtype == node.all_input_nodes[0].meta["val"].dtype
+    if node.target is aten.expand.default:
+        return node.meta["val"].shape == node.all_input_nodes[0].meta["val"].shape
+    return node.target in _COPIES
+
+
+def _rms_epsilon(x: Node, factor: object) -> float | None:
+    """Epsilon, if `factor` is `rsqrt(mean(x ** 2, -1) + epsilon)`."""
+    chain = []
+    for target in (aten.rsqrt.default, aten.add.Tensor, aten.mean.dim, aten.pow.Tensor_Scalar):
+        if not isinstance(factor, Node) or factor.target is not target:
+            return None
+        chain.append(factor.args[1:])
+        factor = factor.args[0]
+    _, (epsilon, *_), mean, power = chain
+    found = factor is x and mean == ([-1], True) and power == (2,)
+    return epsilon if found and isinstance(epsilon, float) else None
+
+
+def _fuse_rms_norm(node: Node) -> None:
+    """Squares span twice the bits of their roots, so the HTP must see the norm as one operator."""
+    x, factor = node.args
+    epsilon = _rms_epsilon(x, factor) if isinstance(x, Node) else None
+    if epsilon is None:
+        return
+    last, weight, width = node, None, node.meta["val"].shape[-1]
+    if len(node.users) == 1 and (user := next(iter(node.users))).target is aten.mul.Tensor:
+        for other in user.all_input_nodes:
+            if other.op == "get_attr" and other.meta["val"].shape == (width,):
+                last, weight = user, other
+    last.target, last.args = aten.rms_norm.default, (x, [width], weight, epsilon)
+
+
+def simplify(module: GraphModule) -> None:
+    graph = module.graph
+    for node in list(graph.nodes):
+        if node.target is aten._assert_tensor_metadata.default:
+            graph.erase_node(node)
+        elif _changes_nothing(node):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+        if node.target is aten.mul.Tensor:
+            _fuse_rms_norm(node)
+    graph.eliminate_dead_code()
+    module.recompile()

@@ -1,0 +1,94 @@
+"""From a job to a calibrated QDQ graph, compiled for one chip."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from embpack.exporters.capture import capture, float32_inputs
+from embpack.exporters.graph import find_tables
+from embpack.exporters.job import Job
+from embpack.exporters.lowering import graph_module
+from embpack.exporters.onnx.saving import save
+from embpack.exporters.qnn import runtime
+from embpack.exporters.qnn.interfaces import PaddedEncoder, StepLM
+from embpack.exporters.qnn.observing import Observer
+from embpack.exporters.qnn.simplify import simplify
+from embpack.exporters.qnn.translation import Translation, require_translatable
+from embpack.exporters.wrappers import token_limit
+from embpack.formats.packed import check_count
+
+DEFAULT_LENGTH = 128
+MOST_LENGTH = 2048  # the table of masks has the square of this many entries
+LEAST_AGREEMENT_DB = 20.0
+
+
+def _observed(module: Any, inputs: tuple[Any, ...], positions: int = 0) -> tuple[Observer, Any]:
+    """An observer of the module's graph, and its tables. With `positions`, input 1 is one."""
+    graph = graph_module(capture(module, inputs))
+    tables = find_tables(graph, "qnn")
+    simplify(graph)
+    position = graph.graph.find_nodes(op="placeholder")[1] if positions else None
+    observer = Observer(graph, position, positions)
+    require_translatable(observer)
+    return observer, tables
+
+
+def _translate_module(job: Job) -> tuple[Any, Sequence[Tensor]]:
+    example = tree_leaves(job.inputs)
+    if not all(isinstance(value, Tensor) for value in example):
+        raise TypeError("the inputs of a qnn graph must all be tensors")
+    observer, tables = _observed(job.model, job.inputs)
+    outputs = observer(*example)
+    for inputs in job.calibration or ():
+        sample = tree_leaves(float32_inputs(inputs))
+        shapes, expected = ([list(np.shape(x)) for x in given] for given in (sample, example))
+        if shapes != expected:
+            raise ValueError(f"calibration inputs must have the shapes {expected}, got {shapes}")
+        observer(*sample)
+    names = job.input_names or [node.name for node in observer.inputs]
+    output_names = [f"output_{index}" for index in range(len(outputs))]
+    return Translation(observer, tables).run(names, output_names), example
+
+
+def _length(job: Job) -> int:
+    most = min(token_limit(job.model), MOST_LENGTH)
+    length = job.max_seq_len or min(DEFAULT_LENGTH, most)
+    check_count("max_seq_len, for this model on qnn,", length, 2, most)
+    return length
+
+
+def _translate_text_model(job: Job) -> tuple[Any, Sequence[Tensor]]:
+    length = _length(job)
+    model = (StepLM if job.kind == "causal" else PaddedEncoder)(job.model, job.tokenizer, length)
+    observer, tables = _observed(model, model.example(), length)
+    observer(*model.example())
+    model.calibrate(observer, job.calibration)
+    return Translation(observer, tables).run(model.input_names, model.output_names), model.example()
+
+
+def _compare_with_cpu(htp: Any, path: Path, inputs: Sequence[Tensor]) -> None:
+    """The HTP answers some graphs with wrong values instead of an error."""
+    cpu = runtime.cpu_session(path)
+    feeds = {spec.name: x.numpy() for spec, x in zip(cpu.get_inputs(), inputs, strict=True)}
+    expected, found = (session.run(None, feeds)[0] for session in (cpu, htp))
+    signal, noise = np.linalg.norm(expected), np.linalg.norm(found - expected)
+    if noise * 10 ** (LEAST_AGREEMENT_DB / 20) > signal:
+        warnings.warn(
+            f"on one input, the HTP differs from the same graph on the CPU by {noise:.3g} "
+            f"in a norm of {signal:.3g}; check the result with `embpack eval`",
+            stacklevel=1,
+        )
+
+
+def write(job: Job, path: Path) -> dict[str, Any]:
+    soc = runtime.check_soc(job.soc or runtime.DEFAULT_SOC)
+    runtime.htp_devices()  # a missing extra shows before the calibration
+    model, example = (_translate_module if job.kind == "module" else _translate_text_model)(job)
+    save(model, path)
+    _compare_with_cpu(runtime.htp_session(path, soc, write_context=True), path, example)
+    return {} if job.kind == "module" else {"soc": soc, "max_seq_len": _length(job)}
