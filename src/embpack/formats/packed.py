@@ -12,7 +12,7 @@ GroupSize = int | Literal["row"]
 GRIDS: tuple[Grid, ...] = get_args(Grid)
 CODE_BITS = (1, 2, 3, 4, 5, 6, 8)
 SCALE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
-MAX_WIDTH = 2**24
+MAX_WIDTH = 2**20
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,31 +1,68 @@
-"""Chooses the implementation that serves a device."""
+"""Chooses the implementation that serves a device, and the CPU's instruction set."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
 from torch import Tensor
 
-from embpack.kernels import reference
+from embpack.kernels import _core, cpu, reference
+
+REFERENCE = "reference"
+
+_cpu_backend: ModuleType = cpu
 
 
 def available_instruction_sets() -> list[str]:
-    return ["reference"]
+    """The native paths that this CPU has, the best first, and then "reference"."""
+    return [*_core.available(), REFERENCE]
 
 
 def instruction_set() -> str:
-    return "reference"
+    """The path that CPU tensors take."""
+    return REFERENCE if _cpu_backend is reference else _core.selected()
+
+
+def _select(name: str) -> None:
+    global _cpu_backend
+    if name not in available_instruction_sets():
+        raise ValueError(
+            f"the instruction set (EMBPACK_ISA) must be one that this CPU has: "
+            f"{', '.join(available_instruction_sets())}; got {name!r}"
+        )
+    _cpu_backend = reference if name == REFERENCE else cpu
+    if name != REFERENCE:
+        _core.select(name)
 
 
 @contextmanager
 def use_instruction_set(name: str) -> Iterator[None]:
-    yield
+    """Force a path for the whole process within the block, as EMBPACK_ISA does from the start."""
+    previous = instruction_set()
+    _select(name)
+    try:
+        yield
+    finally:
+        _select(previous)
 
 
 @contextmanager
 def exact_activations(enabled: bool = True) -> Iterator[None]:
-    yield
+    """Multiply in float32 within the block, as EMBPACK_EXACT=1 does from the start.
+
+    By default the CPU's `linear` rounds each token's activations to 16-bit integers.
+    """
+    previous, cpu.exact = cpu.exact, enabled
+    try:
+        yield
+    finally:
+        cpu.exact = previous
 
 
 def backend_for(data: Tensor) -> ModuleType:
-    return reference
+    return _cpu_backend if data.is_cpu else reference
+
+
+if forced := os.environ.get("EMBPACK_ISA"):
+    _select(forced)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from embpack.formats import Format, dtype_name
+from embpack.kernels import cpu
 
 CHUNK_VALUES = 1 << 22
 # Below this a float16 scale keeps fewer than six significant bits.
@@ -63,7 +64,7 @@ def survey(weight: Tensor, first_row: int = 0) -> Peaks:
     """Raises ValueError naming the first row, counted from `first_row`, that is not finite."""
     peaks = Peaks()
     for start, rows in row_chunks(weight):
-        largest = rows.abs().amax(1)
+        largest = cpu.row_peaks(rows)
         if not largest.isfinite().all():
             row = first_row + start + int((~largest.isfinite()).nonzero()[0])
             raise ValueError(f"row {row} of the weight holds NaN or infinity")

@@ -1,0 +1,178 @@
+// The fast bag: sums and means of 2, 4 and 8-bit rows, with the sums held in registers.
+//
+// A unit is kLanes bytes, one to a lane. Each code of a byte has its own sum and is never shifted
+// down; the top one is not even masked, since the others' sums can be taken from the whole byte's.
+// Offsets are summed apart, once a group rather than once a value.
+#pragma once
+
+// Consecutive bags of one feature. Bag b is located.rows[bounds[b]] to [bounds[b + 1]].
+struct Bags {
+  const Table& table;
+  const Located& located;
+  const i64* bounds;
+  i64 count;
+  Mode mode;
+  const u8* weights;  // floats, or null
+  bool padded;
+  Array out;
+  i64 out_at, out_stride;
+
+  INLINE float divisor(i64 bag) const {
+    i64 members = bounds[bag + 1] - bounds[bag];
+    for (i64 at = bounds[bag]; padded && at < bounds[bag + 1]; ++at)
+      members -= located.rows[at] == table.padding;
+    return max<i64>(members, 1);
+  }
+};
+
+enum class Scaling { row_f16, row_f32, groups };
+
+template <int Bits, int Units, Scaling Kind>
+class Tile {
+ public:
+  static constexpr int kFields = 8 / Bits, kUnitWidth = kLanes * kFields;
+
+  // Pools Units units of every bag, from `first_unit` on.
+  static void pool(const Bags& shared, int first_unit) {
+    const Bags bags = shared;
+    Tile tile(bags.table.format.layouts[0], first_unit);
+    const u8* const* rows = bags.located.rows;
+    for (int at = 0; at < kPrefetchRows; ++at) tile.fetch(rows[at]);
+    for (i64 bag = 0; bag < bags.count; ++bag) {
+      Floats sums[Units][kFields] = {};
+      for (i64 at = bags.bounds[bag], end = bags.bounds[bag + 1]; at < end;) {
+        Floats offsets{};
+        // Codes are all positive: adding the offsets in now and then keeps the sums small.
+        for (const i64 pause = min(end, at + 64); at < pause; ++at) {
+          tile.fetch(rows[at + kPrefetchRows]);
+          tile.add_row(rows[at], bags.weights ? bags.weights + 4 * at : nullptr, sums, offsets);
+        }
+        tile.add_offsets(offsets, sums);
+      }
+      const float factor = bags.mode == Mode::mean ? 1 / bags.divisor(bag) : 1;
+      tile.finish(sums, factor, bags.out, bags.out_at + bag * bags.out_stride);
+    }
+  }
+
+ private:
+  using Sums = Floats[Units][kFields];
+
+  INLINE Tile(const Layout& layout, int first_unit)
+      : layout_(layout), first_byte_(first_unit * kLanes), first_column_(first_unit * kUnitWidth) {
+    first_group_ = first_column_ / layout.group;
+    for (int unit = 0; Kind == Scaling::groups && unit < Units; ++unit)
+      group_[unit] = Ints{} + ((first_column_ + unit * kUnitWidth) / layout.group - first_group_);
+  }
+
+  INLINE void fetch(const u8* row) const {
+    UNROLL for (int at = 0; at < Units * kLanes; at += 64) prefetch(row, first_byte_ + at);
+    if (Units * kLanes > 32 && Units * kLanes % 64 != 16)
+      prefetch(row, first_byte_ + Units * kLanes - 1);
+    prefetch(row, layout_.row_bytes - 1);
+  }
+
+  static INLINE Floats field_of(Ints bytes, int field) {
+    const int mask = ((1 << Bits) - 1) << field * Bits;
+    if (field == kFields - 1) return to_floats(bytes);
+    // Where the field lies in the bits that index a vector, one permute masks and converts it.
+    if (kLanes > 4 && mask < kLanes) return permute(to_floats(lane_numbers() & mask), bytes);
+    return to_floats(bytes & mask);
+  }
+
+  INLINE void add_row(const u8* row, const u8* weight, Sums& sums, Floats& offsets) const {
+    Floats scale, offset;
+    if constexpr (Kind == Scaling::groups) {
+      const GroupTerms terms = load_terms(layout_, row, first_group_);
+      scale = terms.scale;
+      offset = fma(scale, -terms.zero, terms.offset);
+      if (weight) scale *= load<float>(weight), offset *= load<float>(weight);
+    } else {
+      // The row's scale in even lanes, and what follows it in odd ones.
+      const u8* pair = row + layout_.code_bytes;
+      using Pairs = unsigned __attribute__((vector_size(2 * kLanes)));
+      offset = Kind == Scaling::row_f16 ? from_halves((Halves)(Pairs{} + load<unsigned>(pair)))
+                                        : (Floats)repeat<8>(pair);
+      if (weight) offset *= load<float>(weight);
+      scale = shuffle<even>(offset, offset);
+    }
+    offsets += offset;
+    UNROLL for (int unit = 0; unit < Units; ++unit) {
+      const Ints bytes = widen_bytes(row + first_byte_ + unit * kLanes);
+      const Floats factor = Kind == Scaling::groups ? permute(scale, group_[unit]) : scale;
+      UNROLL for (int field = 0; field < kFields; ++field)
+        sums[unit][field] = fma(field_of(bytes, field), factor, sums[unit][field]);
+    }
+  }
+
+  INLINE void add_offsets(Floats offsets, Sums& sums) const {
+    if (Kind != Scaling::groups)
+      offsets = layout_.grid == Grid::offset ? shuffle<odd>(offsets, offsets)
+                                             : shuffle<even>(offsets, offsets) * -layout_.zero;
+    UNROLL for (int unit = 0; unit < Units; ++unit) {
+      const Floats offset = Kind == Scaling::groups ? permute(offsets, group_[unit]) : offsets;
+      UNROLL for (int field = 0; field < kFields; ++field) {
+        const int step = field < kFields - 1 ? 1 << field * Bits : 255 / ((1 << Bits) - 1);
+        sums[unit][field] = fma(offset, splat(step), sums[unit][field]);
+      }
+    }
+  }
+
+  INLINE void finish(Sums& sums, float factor, const Array& out, i64 out_at) const {
+    UNROLL for (int unit = 0; unit < Units; ++unit) {
+      Floats(&v)[kFields] = sums[unit];
+      UNROLL for (int field = 0; field < kFields - 1; ++field) v[kFields - 1] -= v[field];
+      UNROLL for (int field = 0; field < kFields; ++field) v[field] *= factor / (1 << field * Bits);
+      if constexpr (kFields == 4) zip(v[0], v[2]), zip(v[1], v[3]), zip(v[2], v[3]);
+      if constexpr (kFields >= 2) zip(v[0], v[1]);
+    }
+    const int left = layout_.width - first_column_;
+    if (out.type == Type::f32 && left >= Units * kUnitWidth) {
+      UNROLL for (int i = 0; i < Units * kFields; ++i)
+        store(out.data + 4 * (out_at + first_column_ + i * kLanes), sums[i / kFields][i % kFields]);
+    } else {
+      Floats spilled[Units * kFields];
+      UNROLL for (int i = 0; i < Units * kFields; ++i) spilled[i] = sums[i / kFields][i % kFields];
+      write_all(out, out_at + first_column_, spilled, min(left, Units * kUnitWidth));
+    }
+  }
+
+  static __attribute__((noinline)) void write_all(Array out, i64 at, const Floats* v, int count) {
+    for (int done = 0; done < count; done += kLanes) write(out, at + done, *v++, count - done);
+  }
+
+  static constexpr int even(int lane) { return lane & ~1; }
+  static constexpr int odd(int lane) { return lane | 1; }
+
+  const Layout layout_;
+  int first_byte_, first_column_, first_group_;
+  Ints group_[Units];  // of each unit, among the groups from first_group_ on
+};
+
+// Covers a row with the widest tiles that the registers hold, then with ever narrower ones.
+template <int Bits, Scaling Kind, int Units = (kLanes == 8 ? 8 : 16) * Bits / 8>
+void pool_tiles(const Bags& bags, int unit = 0) {
+  const int units = ceil_div(bags.table.format.layouts[0].code_bytes, kLanes);
+  // One vector of scales must serve the whole tile.
+  if constexpr (Kind != Scaling::groups || Units <= kLanes)
+    for (; unit + Units <= units; unit += Units) Tile<Bits, Units, Kind>::pool(bags, unit);
+  if constexpr (Units > 1) pool_tiles<Bits, Kind, Units / 2>(bags, unit);
+}
+
+template <int Bits>
+bool pool_tiles_of(const Bags& bags) {
+  const Layout& layout = bags.table.format.layouts[0];
+  if (layout.bits != Bits || (layout.groups > 1 && layout.group % (kLanes * 8 / Bits))) return false;
+  if (layout.groups > 1 || layout.grid == Grid::zero_point || layout.scale_type == Type::bf16)
+    pool_tiles<Bits, Scaling::groups>(bags);
+  else if (layout.scale_type == Type::f16)
+    pool_tiles<Bits, Scaling::row_f16>(bags);
+  else
+    pool_tiles<Bits, Scaling::row_f32>(bags);
+  return true;
+}
+
+// False, having done nothing, if these bags need the general kernel.
+bool pool_in_registers(const Bags& bags) {
+  return !bags.table.format.adaptive && bags.mode != Mode::max &&
+         (pool_tiles_of<4>(bags) || pool_tiles_of<2>(bags) || pool_tiles_of<8>(bags));
+}

@@ -1,0 +1,133 @@
+// The Python module. Tensors arrive as DLPack capsules, so one build serves every torch release.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "calls.h"
+#include "system.h"
+
+namespace nb = nanobind;
+using namespace embpack;
+
+namespace {
+
+Type type_of(nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const auto is = [dtype](Code code, int bits) {
+    return dtype.code == static_cast<u8>(code) && dtype.bits == bits && dtype.lanes == 1;
+  };
+  if (is(Code::UInt, 8)) return Type::u8;
+  if (is(Code::Int, 64)) return Type::i64;
+  if (is(Code::Int, 32)) return Type::i32;
+  if (is(Code::Float, 32)) return Type::f32;
+  if (is(Code::Float, 16)) return Type::f16;
+  if (is(Code::Bfloat, 16)) return Type::bf16;
+  refuse("unsupported tensor type");
+}
+
+// Borrows the tensor. The capsule is not consumed, and keeps it alive until the call returns.
+Array array_of(nb::handle capsule) {
+  if (capsule.is_none()) return {};
+  const auto* tensor = static_cast<nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  if (!tensor) throw nb::python_error();
+  require(tensor->device.device_type == nb::device::cpu::value, "tensors must be on the CPU");
+  i64 size = 1;
+  bool contiguous = true;
+  for (int axis = tensor->ndim - 1; axis >= 0; --axis) {
+    contiguous &= tensor->shape[axis] == 1 || !tensor->strides || tensor->strides[axis] == size;
+    require(!__builtin_mul_overflow(size, tensor->shape[axis], &size), "the tensor is too large");
+  }
+  require(size == 0 || (contiguous && tensor->data), "tensors must be contiguous and hold data");
+  return {static_cast<u8*>(tensor->data) + tensor->byte_offset, size, type_of(tensor->dtype)};
+}
+
+template <class Call>
+void run_unlocked(const Call& call) {
+  nb::gil_scoped_release unlocked;
+  run(call);
+}
+
+using Capsule = nb::handle;
+
+void lookup(const Format& format, Capsule data, Capsule ids, Capsule row_map, Capsule out, int threads) {
+  const Table table(format, array_of(data));
+  run_unlocked(LookupCall{table, array_of(ids), array_of(row_map), array_of(out), threads});
+}
+
+void bags(const std::vector<const Format*>& formats, nb::tuple datas, const std::vector<Mode>& modes,
+          Capsule ids, Capsule offsets, Capsule weights, i64 padding, bool include_last_offset,
+          Capsule row_map, Capsule out, int threads) {
+  require(formats.size() == datas.size() && formats.size() == modes.size(),
+          "each feature needs a format, a table and a mode");
+  std::vector<Table> tables;
+  std::vector<Feature> features;
+  tables.reserve(formats.size());
+  for (size_t f = 0; f < formats.size(); ++f) {
+    require(formats[f], "each feature needs a format");
+    features.push_back({&tables.emplace_back(*formats[f], array_of(datas[f])), modes[f]});
+  }
+  run_unlocked(BagCall{features.data(), i64(features.size()), array_of(ids), array_of(offsets),
+                       array_of(weights), array_of(row_map), array_of(out), padding,
+                       include_last_offset, threads});
+}
+
+void linear(const Format& format, Capsule data, Capsule x, Capsule bias, Capsule out, int threads) {
+  const Table table(format, array_of(data));
+  run_unlocked(LinearCall{table, array_of(x), array_of(bias), array_of(out), threads});
+}
+
+void encode(const Format& format, Capsule weight, Capsule out, bool search, bool signed_scales, int threads) {
+  require(!format.adaptive, "only packed rows can be encoded");
+  run_unlocked(EncodeCall{format.layouts[0], array_of(weight), array_of(out), search, signed_scales, threads});
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  nb::enum_<Type>(module, "ScaleType")
+      .value("float16", Type::f16).value("bfloat16", Type::bf16).value("float32", Type::f32);
+  nb::enum_<Grid>(module, "Grid")
+      .value("offset", Grid::offset).value("zero_point", Grid::zero_point)
+      .value("symmetric", Grid::symmetric).value("centered", Grid::centered);
+  nb::enum_<Mode>(module, "Mode").value("sum", Mode::sum).value("mean", Mode::mean).value("max", Mode::max);
+  nb::class_<Format>(module, "Format")
+      .def_static("packed", [](int bits, int group, Grid grid, Type scale_type, int width) {
+        return Format(Layout(bits, group, grid, scale_type, width));
+      })
+      .def_static("adaptive", [](int width, std::array<i64, kTiers> counts, int rank, Type scale_type) {
+        i64 tier_rows[kTiers];
+        std::copy(counts.begin(), counts.end(), tier_rows);
+        return Format(width, tier_rows, rank, scale_type);
+      });
+
+  const auto given = nb::arg();
+  const auto optional = nb::arg().none();
+  module.def("lookup", lookup, given, given, given, optional, given, given);
+  module.def("bags", bags, given, given, given, given, given, optional, given, given, optional, given, given);
+  module.def("linear", linear, given, given, given, optional, given, given);
+  module.def("linear_token_limit", linear_token_limit);
+  module.def("encode", encode);
+  module.def("peaks", [](Capsule weight, Capsule out, int threads) {
+    run_unlocked(PeaksCall{array_of(weight), array_of(out), threads});
+  });
+  module.def("read_only", [](const Format& format, Capsule data, Capsule ids, int threads) {
+    read_only(Table(format, array_of(data)), array_of(data), array_of(ids), threads);
+  }, given, given, optional, given);
+
+  module.def("prefer_huge_pages", [](Capsule capsule) {
+    const Array bytes = array_of(capsule);
+    prefer_huge_pages(bytes.data, bytes.size);
+  });
+  module.def("borrow_thread_pool", borrow_thread_pool);
+  module.def("select", select_kernels);
+  module.def("selected", [] { return selected_kernels().name; });
+  module.def("available", [] {
+    nb::list names;
+    for (auto kernels = available_kernels(); *kernels; ++kernels) names.append((*kernels)->name);
+    return names;
+  });
+}

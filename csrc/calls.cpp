@@ -1,0 +1,134 @@
+#include "calls.h"
+
+#include <stdexcept>
+#include <string>
+
+#include "system.h"
+
+namespace embpack {
+namespace {
+
+using std::to_string;
+
+bool is_index(Type type) { return type == Type::i32 || type == Type::i64; }
+
+void require_ids(Array ids, Array row_map) {
+  require(is_index(ids.type), "ids must be int32 or int64");
+  require(!row_map || is_index(row_map.type), "row_map must be int32 or int64");
+}
+
+void prepare_output(Array out, i64 rows, i64 columns) {
+  i64 size;
+  require(is_float(out.type) && !__builtin_mul_overflow(rows, columns, &size) && out.size == size,
+          "the output has the wrong type or size");
+  prefer_huge_pages(out.data, size * size_of(out.type));
+}
+
+void check_range(const char* name, i64 value, i64 least, i64 rows) {
+  if (value < least || value >= rows)
+    throw std::out_of_range(name + (" " + to_string(value)) + " is out of range for a table of " +
+                            to_string(rows) + " rows");
+}
+
+// The kernels only say that something was out of range; this names the first such id.
+void check_ids(const Table& table, Array ids, i64 begin, i64 end, Array row_map) {
+  for (i64 at = begin; at < end && at < ids.size; ++at) {
+    const i64 id = ids.index(at);
+    check_range("id", id, 0, row_map ? row_map.size : table.rows);
+    if (row_map) check_range("row_map entry", row_map.index(id), -1, table.rows);
+  }
+}
+
+void check_offsets(const BagCall& call) {
+  const Array offsets = call.offsets;
+  const i64 count = call.ids.size;
+  auto fail = [&](i64 at, const std::string& rule) {
+    throw std::invalid_argument("offsets[" + to_string(at) + "] is " +
+                                to_string(offsets.index(at)) + ", but " + rule);
+  };
+  if (offsets.size && offsets.index(0) != 0) fail(0, "the first offset must be 0");
+  for (i64 at = 1; at < offsets.size; ++at) {
+    if (offsets.index(at) > count) fail(at, "there are only " + to_string(count) + " ids");
+    if (offsets.index(at) < offsets.index(at - 1)) fail(at, "offsets must not decrease");
+  }
+  if (call.include_last_offset && offsets.index(offsets.size - 1) != count)
+    fail(offsets.size - 1, "the last offset must be the number of ids, " + to_string(count));
+}
+
+[[noreturn]] void refuse_row_map() { refuse("the table's row map is damaged"); }
+
+}  // namespace
+
+void refuse(const char* reason) { throw std::invalid_argument(reason); }
+
+void run(const LookupCall& call) {
+  require_ids(call.ids, call.row_map);
+  prepare_output(call.out, call.ids.size, call.table.format.width);
+  if (selected_kernels().lookup(call)) return;
+  check_ids(call.table, call.ids, 0, call.ids.size, call.row_map);
+  refuse_row_map();
+}
+
+void run(const BagCall& call) {
+  require_ids(call.ids, call.row_map);
+  require(is_index(call.offsets.type), "offsets must be int32 or int64");
+  require(!call.weights || (call.weights.type == Type::f32 && call.weights.size == call.ids.size),
+          "there must be one float32 weight for each id");
+  const i64 bags = call.offsets.size - call.include_last_offset;
+  require(call.feature_count > 0 && bags >= 0 && bags % call.feature_count == 0,
+          "every feature must have the same number of bags");
+  i64 columns = 0;
+  for (i64 f = 0; f < call.feature_count; ++f) columns += call.features[f].table->format.width;
+  prepare_output(call.out, call.batch(), columns);
+  // The kernel checks each offset as it reads it, but for the two at the ends.
+  if (call.offsets.size && (call.bound(0) != 0 || call.bound(bags) != call.ids.size))
+    check_offsets(call);
+  if (selected_kernels().bag(call)) return;
+  check_offsets(call);
+  for (i64 f = 0; f < call.feature_count; ++f)
+    check_ids(*call.features[f].table, call.ids, call.bound(f * call.batch()),
+              call.bound((f + 1) * call.batch()), call.row_map);
+  refuse_row_map();
+}
+
+i64 linear_token_limit(const Format& format) {
+  const Layout& layout = format.layouts[0];
+  return layout.groups == 1 || layout.group % 8 == 0 ? selected_kernels().token_limit : 0;
+}
+
+void run(const LinearCall& call) {
+  const Table& table = call.table;
+  require(linear_token_limit(table.format) > 0, "the group size must be a multiple of 8");
+  require(call.x.type == Type::f32 && call.x.size % table.format.width == 0,
+          "the input must be float32 rows of the table's width");
+  require(!call.bias || (call.bias.type == Type::f32 && call.bias.size == table.rows),
+          "there must be one float32 bias for each row");
+  prepare_output(call.out, call.x.size / table.format.width, table.rows);
+  if (call.out.size && !selected_kernels().linear(call)) refuse_row_map();
+}
+
+void run(const EncodeCall& call) {
+  const Layout& layout = call.layout;
+  require(call.weight.type == Type::f32 && call.weight.size % layout.width == 0,
+          "the weight must be float32 rows of the format's width");
+  require(call.out.type == Type::u8 &&
+              call.out.size == call.weight.size / layout.width * layout.row_bytes,
+          "the output has the wrong type or size");
+  selected_kernels().encode(call);
+}
+
+void run(const PeaksCall& call) {
+  require(call.weight.type == Type::f32 && call.out.type == Type::f32 && call.out.size > 0 &&
+              call.weight.size % call.out.size == 0,
+          "the weight must be float32, with one output for each row");
+  selected_kernels().peaks(call);
+}
+
+void read_only(const Table& table, Array bytes, Array ids, int threads) {
+  if (ids) require_ids(ids, {});
+  if (selected_kernels().read_only(table, bytes, ids, threads)) return;
+  check_ids(table, ids, 0, ids.size, {});
+  refuse_row_map();
+}
+
+}  // namespace embpack

@@ -1,0 +1,91 @@
+// The core's entry points. Each checks its arguments, then runs the chosen instruction set.
+// They throw std::invalid_argument, or std::out_of_range for an id.
+#pragma once
+
+#include "table.h"
+
+namespace embpack {
+
+struct LookupCall {
+  const Table& table;
+  Array ids, row_map, out;
+  int threads;
+};
+
+struct Feature {
+  const Table* table;
+  Mode mode;
+};
+
+// Bag b of feature f starts at offsets[f * batch + b]. The output is [batch, sum of widths].
+struct BagCall {
+  const Feature* features;
+  i64 feature_count;
+  Array ids, offsets, weights, row_map, out;
+  i64 padding;  // an id that is left out, or -1
+  bool include_last_offset;
+  int threads;
+
+  INLINE i64 batch() const { return (offsets.size - include_last_offset) / feature_count; }
+  INLINE i64 bound(i64 bag) const { return bag < offsets.size ? offsets.index(bag) : ids.size; }
+};
+
+struct LinearCall {
+  const Table& table;
+  Array x, bias, out;
+  int threads;
+};
+
+struct EncodeCall {
+  Layout layout;
+  Array weight, out;
+  bool search, signed_scales;
+  int threads;
+};
+
+// Writes the largest magnitude of each row; NaN counts as the largest of all.
+struct PeaksCall {
+  Array weight, out;
+  int threads;
+};
+
+void run(const LookupCall&);
+void run(const BagCall&);
+void run(const LinearCall&);
+void run(const EncodeCall&);
+void run(const PeaksCall&);
+// Reads the rows that `ids` names, or else every byte, and computes next to nothing:
+// the speed limit of a kernel.
+void read_only(const Table&, Array bytes, Array ids, int threads);
+
+// The most tokens for which `linear` beats decoding rows for a float matrix product.
+// It is 0 where `linear` does not take the format.
+i64 linear_token_limit(const Format&);
+
+// One instruction set's kernels. They return false on meeting an id, an offset or a map entry
+// that is out of range, without having followed it.
+struct Kernels {
+  const char* name;
+  i64 token_limit;
+  bool (*lookup)(const LookupCall&);
+  bool (*bag)(const BagCall&);
+  bool (*linear)(const LinearCall&);
+  void (*encode)(const EncodeCall&);
+  void (*peaks)(const PeaksCall&);
+  bool (*read_only)(const Table&, Array, Array, int);
+};
+
+// The instruction sets that this CPU has, the best first, followed by a null.
+const Kernels* const* available_kernels();
+void select_kernels(const char* name);
+const Kernels& selected_kernels();
+
+[[noreturn]] void refuse(const char* reason);
+INLINE void require(bool condition, const char* reason) {
+  if (!condition) refuse(reason);
+}
+INLINE bool is_float(Type type) {
+  return type == Type::f32 || type == Type::f16 || type == Type::bf16;
+}
+
+}  // namespace embpack

@@ -1,0 +1,124 @@
+// Floats to packed rows, kLanes rows at a time, and the scan that comes before it.
+#pragma once
+
+// Appends fields to kLanes rows at once, lowest bits first.
+class BitWriter {
+ public:
+  explicit INLINE BitWriter(Floats* words) : next_(words) {}
+
+  INLINE void push(Words fields, int bits) {
+    pending_ |= fields << used_;
+    used_ += bits;
+    if (used_ < 32) return;
+    *next_++ = (Floats)pending_;
+    used_ -= 32;
+    pending_ = used_ ? fields >> (bits - used_) : Words{};
+  }
+  INLINE void push(Floats values, Type type) {
+    if (type == Type::f32) return push((Words)values, 32);
+    push(__builtin_convertvector(narrow(values, type), Words), 16);
+  }
+  INLINE void end_byte() { push(Words{}, -used_ & 7); }
+  INLINE void flush() { *next_ = (Floats)pending_; }
+
+ private:
+  Floats* next_;
+  Words pending_{};
+  int used_ = 0;
+};
+
+class RowEncoder {
+ public:
+  explicit RowEncoder(const EncodeCall& call)
+      : call_(call), layout_(call.layout),
+        columns_(round_up(layout_.width, kLanes) * sizeof(Floats), Buffer::uninitialized),
+        ranges_(layout_.groups * sizeof(Range), Buffer::uninitialized),
+        words_(round_up(layout_.row_bytes / 4 + 1, kLanes) * sizeof(Floats)) {}
+
+  void operator()(i64 first, int count) const {
+    read_columns(first, count);
+    pack();
+    write_rows(first, count);
+  }
+
+ private:
+  INLINE void read_columns(i64 first, int count) const {
+    const i64 width = layout_.width;
+    for (int column = 0; column < width; column += kLanes) {
+      Floats block[kLanes];
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        const u8* from = call_.weight.data + 4 * ((first + min(lane, count - 1)) * width + column);
+        prefetch(from, 4 * kLanes * width);
+        block[lane] = load_floats(from, width - column);
+      }
+      transpose(block);
+      UNROLL for (int i = 0; i < kLanes; ++i) columns_.as<Floats>()[column + i] = block[i];
+    }
+  }
+
+  INLINE void pack() const {
+    const auto whole = [](Floats v) { return (Words)__builtin_convertvector(v, Ints); };
+    const int bits = layout_.bits, groups = layout_.groups;
+    Range* const ranges = ranges_.as<Range>();
+    BitWriter writer(words_.as<Floats>());
+    for (int group = 0; group < groups; ++group) {
+      const int start = group * layout_.group, count = min(layout_.group, layout_.width - start);
+      const GroupFitter fitter(call_, columns_.as<Floats>() + start, count);
+      const Range range = ranges[group] = call_.search ? fitter.search() : fitter.min_max();
+      const Floats inverse = GroupFitter::reciprocal(range.scale);
+      for (int i = 0; i < count; ++i) writer.push(whole(fitter.code(fitter.position(i, range, inverse))), bits);
+    }
+    writer.end_byte();
+    for (int group = 0; group < groups; ++group) writer.push(ranges[group].scale, layout_.scale_type);
+    for (int group = 0; group < groups; ++group) {
+      if (layout_.grid == Grid::offset) writer.push(ranges[group].offset, layout_.scale_type);
+      if (layout_.grid == Grid::zero_point) writer.push(whole(ranges[group].zero), 8);
+    }
+    writer.flush();
+  }
+
+  INLINE void write_rows(i64 first, int count) const {
+    const i64 row_bytes = layout_.row_bytes;
+    for (int at = 0; at < row_bytes; at += sizeof(Floats)) {
+      Floats block[kLanes];
+      UNROLL for (int i = 0; i < kLanes; ++i) block[i] = words_.as<Floats>()[at / 4 + i];
+      transpose(block);
+      const i64 bytes = min<i64>(sizeof(Floats), row_bytes - at);
+      for (int lane = 0; lane < count; ++lane)
+        std::memcpy(call_.out.data + (first + lane) * row_bytes + at, &block[lane], bytes);
+    }
+  }
+
+  const EncodeCall& call_;
+  const Layout layout_;
+  Buffer columns_, ranges_, words_;
+};
+
+void encode(const EncodeCall& call) {
+  const i64 width = call.layout.width, grain = round_up(1 + 65536 / width, kLanes);
+  parallel(call.weight.size / width, grain, call.threads, [&](i64 begin, i64 end) {
+    const RowEncoder encoder(call);
+    for (i64 row = begin; row < end; row += kLanes) encoder(row, min<i64>(kLanes, end - row));
+    return true;
+  });
+}
+
+void peaks(const PeaksCall& call) {
+  const i64 rows = call.out.size, width = call.weight.size / rows;
+  parallel(rows, round_up(1 + (1 << 18) / (width + 1), kLanes), call.threads, [&](i64 begin, i64 end) {
+    for (i64 first = begin; first < end; first += kLanes) {
+      Floats largest[kLanes] = {};
+      for (int lane = 0; lane < min<i64>(kLanes, end - first); ++lane) {
+        const u8* row = call.weight.data + 4 * (first + lane) * width;
+        Floats peak{};
+        for (i64 column = 0; column < width; column += kLanes) {
+          prefetch(row, 4 * column + kPrefetchBytes);
+          peak = greater(peak, abs(load_floats(row + 4 * column, width - column)));
+        }
+        largest[lane] = peak;
+      }
+      write(call.out, first, reduce_rows(largest, greater), end - first);
+    }
+    return true;
+  });
+}

@@ -1,0 +1,47 @@
+// Every kernel, compiled once for each instruction set. EMBPACK_ISA names the set.
+#include <initializer_list>
+#include <utility>
+
+#include "calls.h"
+#include "system.h"
+
+#if defined(EMBPACK_AVX512) || defined(EMBPACK_AVX2)
+#include <immintrin.h>
+#elif defined(EMBPACK_NEON)
+#include <arm_neon.h>
+#endif
+
+namespace embpack {
+namespace {
+namespace isa {
+
+// clang-format off: each needs those above it
+#include "vector.h"
+#include "locate.h"
+#include "decode.h"
+#include "transform.h"
+#include "lookup.h"
+#include "bag_tile.h"
+#include "bag.h"
+#include "integer.h"
+#include "linear_rows.h"
+#include "linear_panels.h"
+#include "range_search.h"
+#include "encode.h"
+#include "read_only.h"
+// clang-format on
+
+// Without wide or dot-product instructions, torch's float matrix product wins beyond a few tokens.
+constexpr i64 kTokenLimit = kLanes > 4 || Codes::kParts == 1 ? INT64_MAX : kFewTokens;
+
+}  // namespace isa
+}  // namespace
+
+#define QUOTED(name) #name
+#define NAMED(name) name##_kernels
+#define DEFINE_KERNELS(name)                                                                  \
+  extern const Kernels NAMED(name) = {QUOTED(name), isa::kTokenLimit, isa::lookup, isa::bag, \
+                                      isa::linear,  isa::encode,      isa::peaks,  isa::read_only};
+DEFINE_KERNELS(EMBPACK_ISA)
+
+}  // namespace embpack

@@ -1,0 +1,235 @@
+// Linear for a few tokens: each row is multiplied as it lies in memory, and read once.
+#pragma once
+
+// The cheapest way to get a vector or two of codes from a row. It may reorder them; the
+// activations are put in the same order.
+template <int Bits, bool Grouped>
+struct Step {
+  // Both nibbles of a full vector of bytes: two vectors for each conversion and scaling.
+  static constexpr bool kNibbles = Grouped && Bits == 4;
+  static constexpr int kVectors = kNibbles ? 2 : 1;
+  static constexpr int kCodes = kVectors * kStepCodes, kBytes = kCodes * Bits / 8;
+  // The bytes repeated across the vector, each copy shifted to another of their codes.
+  static constexpr bool kRepeated = !Grouped && Bits < 8 && 8 % Bits == 0 && kBytes >= 4;
+
+  static constexpr int column(int position) {
+    return kNibbles || kRepeated ? position % kBytes * (8 / Bits) + position / kBytes : position;
+  }
+
+  INLINE void unpack(const u8* from, Codes (&codes)[kVectors]) const {
+    constexpr unsigned mask = ((1 << Bits) - 1) * 0x01010101u;
+    if constexpr (kNibbles) {
+      const Words bytes = load<Words>(from);
+      codes[0] = codes_of_bytes((Ints)(bytes & mask));
+      codes[1] = codes_of_bytes((Ints)(bytes >> 4 & mask));
+    } else if constexpr (kRepeated) {
+      const Words shifts = (Words)(lane_numbers() / (kBytes / 4) * Bits);
+      codes[0] = codes_of_bytes((Ints)((Words)repeat<kBytes>(from) >> shifts & mask));
+    } else {
+      codes[0] = in_order(from);
+    }
+  }
+
+  Unpacker in_order{Bits};
+};
+
+// One token, made ready for the rows of one tier.
+struct RowProduct {
+  // Writes the results of rows [begin, end) of the tier to `out`, padded to whole vectors.
+  void (*multiply)(const RowProduct&, i64 begin, i64 end, float* out) = nullptr;
+  const Table* table;
+  int tier;
+  const float* group_sums;
+  float step, shift;
+  Ints *first, *second;  // the activations' two words
+  Ints* lane_groups;     // for each step of a block of kLanes groups, each lane's group
+  Buffer memory;
+};
+
+constexpr int kRowsAtOnce = 4;  // they share the loads of the activations
+constexpr int kPrefetchBytes = 4096;
+
+template <int Bits, bool Grouped>
+INLINE void dot_rows(const RowProduct& product, const Layout& layout, const Step<Bits, Grouped>& reader,
+                     const u8* const (&rows)[kRowsAtOnce], Floats* totals) {
+  using S = Step<Bits, Grouped>;
+  const int steps = (layout.width + S::kCodes - 1) / S::kCodes;
+  const int block_steps = Grouped ? kLanes * layout.group / S::kCodes : steps;
+  Floats results[kRowsAtOnce] = {}, scales[kRowsAtOnce];
+  for (int group = 0, step = 0; step < steps; group += kLanes) {
+    UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
+      const Affine affine = load_affine(layout, rows[r], group);
+      results[r] = fma(affine.offset, load<Floats>(product.group_sums + group), results[r]);
+      scales[r] = affine.scale;
+    }
+    const Ints* lane_groups = product.lane_groups;
+    for (const int block_end = min(steps, step + block_steps); step < block_end;) {
+      Sum sums[kRowsAtOnce];
+      const int flush = Grouped ? step + 1 : min(block_end, step + kMostSteps);
+      do {
+        UNROLL for (int at = 0; at < kRowsAtOnce * S::kBytes; at += 64)
+          prefetch(rows[0], kPrefetchBytes + step * kRowsAtOnce * S::kBytes + at);
+        UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
+          Codes codes[S::kVectors];
+          reader.unpack(rows[r] + step * S::kBytes, codes);
+          UNROLL for (int v = 0; v < S::kVectors; ++v) {
+            const int at = step * S::kVectors + v;
+            sums[r].add(codes[v], product.first[at], product.second[at]);
+          }
+        }
+      } while (++step < flush);
+      const Ints lanes = Grouped ? *lane_groups++ : Ints{};
+      UNROLL for (int r = 0; r < kRowsAtOnce; ++r)
+        results[r] = fma(sums[r].total(), permute(scales[r], lanes), results[r]);
+    }
+  }
+  UNROLL for (int r = 0; r < kRowsAtOnce; ++r) totals[r] = results[r];
+}
+
+template <int Bits, bool Grouped>
+void multiply_rows(const RowProduct& product, i64 begin, i64 end, float* out) {
+  const Table& table = *product.table;
+  const Layout layout = table.format.layouts[product.tier];
+  const Step<Bits, Grouped> reader;
+  for (i64 first = begin; first < end; first += kLanes, out += kLanes) {
+    Floats totals[kLanes];
+    const u8* next = table.tiers[product.tier] + first * layout.row_bytes;
+    const bool plain = first + kLanes <= end && table.tail_from - next >= kLanes * layout.row_bytes;
+    for (int done = 0; done < kLanes; done += kRowsAtOnce) {
+      const u8* rows[kRowsAtOnce];
+      UNROLL for (int r = 0; r < kRowsAtOnce; ++r)
+        rows[r] = plain ? next + (done + r) * layout.row_bytes
+                        : table.row(product.tier, min(first + done + r, end - 1));
+      dot_rows(product, layout, reader, rows, totals + done);
+    }
+    store(out, fma(reduce_rows(totals, add), splat(product.step), splat(product.shift)));
+  }
+}
+
+template <int Bits, bool Grouped>
+void prepare_product(RowProduct& product, const Activations& x, i64 token) {
+  using S = Step<Bits, Grouped>;
+  const Layout& layout = product.table->format.layouts[product.tier];
+  const i64 columns = x.columns;
+  const int block_steps = Grouped ? min<i64>(columns, kLanes * layout.group) / S::kCodes : 0;
+  product.memory = Buffer(4 * columns + block_steps * sizeof(Ints), Buffer::uninitialized);
+  u8* const words = product.memory.as<u8>();
+  short* __restrict const ordered = reinterpret_cast<short*>(words + 2 * columns);
+  const short* __restrict const values = x.values(token);
+  for (i64 start = 0; start < columns; start += S::kCodes)
+    for (int at = 0; at < S::kCodes; ++at) ordered[start + at] = values[start + S::column(at)];
+  split(ordered, columns, words, words + columns);
+
+  product.multiply = multiply_rows<Bits, Grouped>;
+  product.first = reinterpret_cast<Ints*>(words);
+  product.second = reinterpret_cast<Ints*>(words + columns);
+  product.lane_groups = reinterpret_cast<Ints*>(words + 4 * columns);
+  for (int step = 0; step < block_steps; ++step)
+    product.lane_groups[step] = (step * S::kCodes + lane_numbers() * S::column(4)) / layout.group;
+}
+
+template <int Tier = 1>
+void prepare_product(RowProduct& product, const Layout& layout, const Activations& x, i64 token) {
+  constexpr int bits = kTierBits[Tier];
+  if (layout.bits == bits)
+    (layout.groups > 1 ? prepare_product<bits, true> : prepare_product<bits, false>)(product, x, token);
+  else if constexpr (Tier + 1 < kTiers)
+    prepare_product<Tier + 1>(product, layout, x, token);
+}
+
+constexpr int kFewTokens = 4;
+constexpr int kChunkRows = 256;
+
+struct RowProducts {
+  RowProducts(const LinearCall& call, int tokens) : x(call.table, tokens) {
+    const Format& format = call.table.format;
+    const Row scratch(x.columns);
+    for (int token = 0; token < tokens; ++token) {
+      x.round(token, call.x.data + i64{4} * token * format.width, scratch);
+      for (int tier = 0; tier < kTiers; ++tier) {
+        if (format.adaptive ? tier == 0 || format.tier_rows[tier] == 0 : tier > 0) continue;
+        RowProduct& product = of[token][tier];
+        product.table = &call.table, product.tier = tier, product.group_sums = x.group_sums(token);
+        product.step = x.step(token), product.shift = x.shift(token);
+        prepare_product(product, format.layouts[tier], x, token);
+      }
+    }
+  }
+
+  const Activations x;
+  RowProduct of[kFewTokens][kTiers];
+};
+
+// Rows for one task: enough that the start of a stream and of a thread do not show.
+INLINE i64 rows_per_task(const LinearCall& call) {
+  const i64 rows = grain_for(call.table.rows, call.threads, 65536 / call.table.format.width, 1 << 14);
+  return round_up(rows, kLanes);
+}
+
+bool linear_packed_rows(const LinearCall& call, int tokens) {
+  const RowProducts products(call, tokens);
+  return parallel(call.table.rows, rows_per_task(call), call.threads, [&](i64 begin, i64 end) {
+    float results[kChunkRows];
+    for (i64 first = begin; first < end; first += kChunkRows)
+      for (int token = 0; token < tokens; ++token) {
+        const RowProduct& product = products.of[token][0];
+        const i64 count = min<i64>(kChunkRows, end - first);
+        product.multiply(product, first, first + count, results);
+        for (int at = 0; at < count; at += kLanes)
+          write_results(call, token, first + at, load<Floats>(results + at), count - at);
+      }
+    return true;
+  });
+}
+
+// Multiplies tier after tier, as they lie in memory, and then puts the results in the rows' order.
+bool linear_adaptive_rows(const LinearCall& call, int tokens) {
+  const Table& table = call.table;
+  const i64* const tier_rows = table.format.tier_rows;
+  i64 tier_at[kTiers + 1] = {};
+  for (int tier = 0; tier < kTiers; ++tier)
+    tier_at[tier + 1] = tier_at[tier] + round_up(tier_rows[tier], kLanes);
+  const i64 slots = tier_at[kTiers];
+  const Buffer memory(4 * tokens * slots, Buffer::uninitialized);
+  float* const by_slot = memory.as<float>();
+  const RowProducts products(call, tokens);
+
+  parallel(slots, rows_per_task(call), call.threads, [&](i64 begin, i64 end) {
+    for (int tier = 0; tier < kTiers; ++tier) {
+      const i64 last = min(end - tier_at[tier], tier_rows[tier]);
+      for (i64 first = max<i64>(begin - tier_at[tier], 0); first < last; first += kChunkRows)
+        for (int token = 0; token < tokens; ++token) {
+          const RowProduct& product = products.of[token][tier];
+          const i64 stop = min(first + kChunkRows, last);
+          float* const out = by_slot + token * slots + tier_at[tier] + first;
+          if (tier)
+            product.multiply(product, first, stop, out);
+          else
+            std::memset(out, 0, 4 * (stop - first));
+        }
+    }
+    return true;
+  });
+
+  return parallel(table.rows, 1 << kPlaceBits, call.threads, [&](i64 begin, i64 end) {
+    // Adding an entry to its tier's base gives the slot; the entry's tier bits are taken off here.
+    u64 base[kTiers];
+    for (int tier = 0; tier < kTiers; ++tier)
+      base[tier] = load<u64>(table.starts + 8 * ((begin >> kPlaceBits) * kTiers + tier)) +
+                   tier_at[tier] - (tier << kPlaceBits);
+    float results[kChunkRows];
+    for (int token = 0; token < tokens; ++token)
+      for (i64 first = begin; first < end; first += kChunkRows) {
+        const i64 count = min<i64>(kChunkRows, end - first);
+        for (int at = 0; at < count; ++at) {
+          const unsigned entry = load<std::uint16_t>(table.map + 2 * (first + at));
+          const u64 slot = base[entry >> kPlaceBits] + entry;
+          if (slot >= u64(slots)) return false;
+          results[at] = by_slot[token * slots + slot];
+        }
+        for (int at = 0; at < count; at += kLanes)
+          write_results(call, token, first + at, load<Floats>(results + at), count - at);
+      }
+    return true;
+  });
+}

@@ -1,0 +1,100 @@
+#include "table.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <new>
+#include <utility>
+
+#include "calls.h"
+
+namespace embpack {
+
+Buffer::Buffer(i64 bytes, Fill fill) : memory_(nullptr) {
+  if (bytes == 0) return;
+  const i64 size = bytes + 63 + kSlack;
+  memory_ = fill == zeroed ? std::calloc(size, 1) : std::malloc(size);
+  if (!memory_) throw std::bad_alloc();
+}
+Buffer::Buffer(Buffer&& other) noexcept : memory_(std::exchange(other.memory_, nullptr)) {}
+Buffer& Buffer::operator=(Buffer&& other) noexcept {
+  std::swap(memory_, other.memory_);
+  return *this;
+}
+Buffer::~Buffer() { std::free(memory_); }
+
+Layout::Layout(int bits, int group, Grid grid, Type scale_type, int width)
+    : bits(bits), group(group), width(width), grid(grid), scale_type(scale_type) {
+  require(bits >= 1 && bits <= 8 && bits != 7, "unsupported bit width");
+  require(width >= 1 && width <= kMaxWidth, "unsupported width");
+  require(group >= 1 && group <= width, "unsupported group size");
+  require(is_float(scale_type), "unsupported scale type");
+  groups = ceil_div(width, group);
+  code_bytes = ceil_div(width * bits, 8);
+  const int scale_bytes = groups * size_of(scale_type);
+  offsets_at = code_bytes + scale_bytes;
+  row_bytes = offsets_at + (grid == Grid::offset ? scale_bytes : grid == Grid::zero_point ? groups : 0);
+  const float half = 1 << (bits - 1);
+  zero = grid == Grid::symmetric ? half : grid == Grid::centered ? half - 0.5f : 0;
+}
+
+Format::Format(const Layout& packed) : adaptive(false), width(packed.width) { layouts[0] = packed; }
+
+Format::Format(int width, const i64 (&rows)[kTiers], int rank, Type scale_type)
+    : adaptive(true), width(width), rank(rank) {
+  require(rank >= 0 && rank <= kMaxRank, "unsupported rank");
+  for (int tier = 0; tier < kTiers; ++tier) {
+    require(rows[tier] >= 0 && rows[tier] <= i64{1} << 36, "unsupported number of rows");
+    tier_rows[tier] = rows[tier];
+    // Tier 0 stores nothing, and is read as a one-bit row whose scale is zero.
+    layouts[tier] = Layout(std::max(kTierBits[tier], 1), width, Grid::centered, scale_type, width);
+  }
+}
+
+namespace {
+
+void find_sections(Table& table, Array bytes) {
+  const Format& format = table.format;
+  table.rows = 0;
+  for (i64 count : format.tier_rows) table.rows += count;
+  const i64 vectors = 3 + 2 * format.rank, vector_bytes = i64{4} * format.width;
+  const i64 transform_at = ceil_div(table.rows, 1 << kPlaceBits) * kTiers * 8;
+  const i64 map_at = transform_at + vectors * vector_bytes;
+  i64 tier_at[kTiers] = {}, end = map_at + 2 * table.rows;
+  for (int tier = 1; tier < kTiers; ++tier) {
+    tier_at[tier] = end;
+    end += format.tier_rows[tier] * format.layouts[tier].row_bytes;
+  }
+  require(end == bytes.size, "the table's size disagrees with its format");
+
+  table.starts = bytes.data;
+  table.map = bytes.data + map_at;
+  for (int tier = 1; tier < kTiers; ++tier) table.tiers[tier] = bytes.data + tier_at[tier];
+  const i64 padded = 4 * round_up(format.width, 16);
+  table.transform_copy = Buffer(vectors * padded);
+  for (int vector = 0; vector < vectors; ++vector)
+    std::memcpy(table.transform_copy.as<u8>() + vector * padded,
+                bytes.data + transform_at + vector * vector_bytes, vector_bytes);
+}
+
+}  // namespace
+
+Table::Table(const Format& format, Array bytes) : format(format) {
+  require(bytes.type == Type::u8, "a table's bytes must be uint8");
+  const i64 longest = format.layouts[format.adaptive ? kTiers - 1 : 0].row_bytes;
+  if (format.adaptive) {
+    find_sections(*this, bytes);
+  } else {
+    require(bytes.size % longest == 0, "the table's size disagrees with its format");
+    rows = bytes.size / longest;
+    tiers[0] = bytes.data;
+  }
+  const i64 copied = std::min(bytes.size, longest + kSlack);
+  spare_rows = Buffer(copied + longest + 1);
+  tail_from = bytes.data + (bytes.size - copied);
+  tail = spare_rows.as<u8>();
+  if (copied) std::memcpy(spare_rows.as<u8>(), tail_from, copied);
+  zeros = tail + copied;
+  padding = zeros + 1;
+}
+
+}  // namespace embpack

@@ -1,0 +1,161 @@
+"""Hands tensors to the native core, which checks every id, offset and size again."""
+
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from embpack.formats import AdaptiveFormat, Format, dtype_name, format_from_spec
+from embpack.kernels import _core, arguments, reference
+
+_core.borrow_thread_pool(torch._C.__file__)
+
+exact = os.environ.get("EMBPACK_EXACT", "") not in ("", "0")
+
+_CPU = torch.device("cpu")
+_MODES = {mode: _core.Mode[mode] for mode in arguments.MODES}
+
+
+@lru_cache(maxsize=4096)
+def _native(spec: str) -> Any:
+    fmt = format_from_spec(spec)
+    scale_type = _core.ScaleType[dtype_name(fmt.scale_dtype)]
+    if isinstance(fmt, AdaptiveFormat):
+        return _core.Format.adaptive(fmt.width, fmt.tier_rows, fmt.rank, scale_type)
+    grid = _core.Grid[fmt.grid]
+    return _core.Format.packed(fmt.bits, fmt.group_width, grid, scale_type, fmt.width)
+
+
+@lru_cache(maxsize=256)
+def _native_features(specs: tuple[str, ...], modes: tuple[str, ...]) -> tuple[list[Any], list[Any]]:
+    return [_native(spec) for spec in specs], [_MODES[mode] for mode in modes]
+
+
+def _lend(tensor: Tensor | None) -> Any:
+    return None if tensor is None else to_dlpack(tensor.contiguous())
+
+
+def _lend_floats(tensor: Tensor | None) -> Any:
+    return None if tensor is None else to_dlpack(tensor.float().contiguous())
+
+
+def _output(dtype: torch.dtype, *shape: int) -> Tensor:
+    # The core writes every float type but float64, which `_finished` makes from float32.
+    return torch.empty(
+        *shape, dtype=torch.float32 if dtype is torch.float64 else dtype, device=_CPU
+    )
+
+
+def _finished(out: Tensor, dtype: torch.dtype) -> Tensor:
+    return out.double() if dtype is torch.float64 else out
+
+
+def lookup(
+    data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    out = _output(dtype, *ids.shape, arguments.check_lookup(data, spec, ids, row_map, dtype).width)
+    _core.lookup(
+        _native(spec), _lend(data), _lend(ids), _lend(row_map), _lend(out), torch.get_num_threads()
+    )
+    return _finished(out, dtype)
+
+
+def bag(
+    data: Tensor,
+    spec: str,
+    ids: Tensor,
+    offsets: Tensor,
+    mode: str,
+    weights: Tensor | None,
+    padding_idx: int,
+    include_last_offset: bool,
+    row_map: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    shape = arguments.check_bag(
+        data, spec, ids, offsets, mode, weights, padding_idx, include_last_offset, row_map, dtype
+    )
+    out = _output(dtype, *shape)
+    _core.bags(
+        [_native(spec)],
+        (_lend(data),),
+        [_MODES[mode]],
+        _lend(ids),
+        _lend(offsets),
+        _lend_floats(weights),
+        padding_idx,
+        include_last_offset,
+        _lend(row_map),
+        _lend(out),
+        torch.get_num_threads(),
+    )
+    return _finished(out, dtype)
+
+
+def many_bags(
+    datas: Sequence[Tensor],
+    specs: Sequence[str],
+    modes: Sequence[str],
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    shape = arguments.check_many_bags(datas, specs, modes, ids, offsets, weights, dtype)
+    out = _output(dtype, *shape)
+    formats, native_modes = _native_features(tuple(specs), tuple(modes))
+    _core.bags(
+        formats,
+        tuple(map(to_dlpack, datas)),
+        native_modes,
+        _lend(ids),
+        _lend(offsets),
+        _lend_floats(weights),
+        -1,
+        True,
+        None,
+        _lend(out),
+        torch.get_num_threads(),
+    )
+    return _finished(out, dtype)
+
+
+def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None) -> Tensor:
+    rows = arguments.check_linear(data, spec, x, bias)
+    fmt, shape = _native(spec), x.shape
+    if exact or x.numel() // shape[-1] > _core.linear_token_limit(fmt):
+        return reference.linear(data, spec, x, bias, lookup)
+    out = _output(x.dtype, *shape[:-1], rows)
+    if x.numel():
+        threads = torch.get_num_threads()
+        _core.linear(fmt, _lend(data), _lend_floats(x), _lend_floats(bias), _lend(out), threads)
+    return _finished(out, x.dtype)
+
+
+def empty_bytes(*shape: int) -> Tensor:
+    """Room for a table, on huge pages where the system grants them: random rows come faster."""
+    data = torch.empty(*shape, dtype=torch.uint8, device=_CPU)
+    _core.prefer_huge_pages(_lend(data))
+    return data
+
+
+def encode(rows: Tensor, fmt: Format, out: Tensor, *, search: bool, signed_scales: bool) -> None:
+    """Quantize finite float32 rows into `out`. Every instruction set writes the same bytes."""
+    threads = torch.get_num_threads()
+    _core.encode(_native(fmt.spec), _lend(rows), to_dlpack(out), search, signed_scales, threads)
+
+
+def row_peaks(rows: Tensor) -> Tensor:
+    """Each float32 row's largest magnitude; NaN if it holds one."""
+    out = _output(torch.float32, len(rows))
+    _core.peaks(_lend(rows), _lend(out), torch.get_num_threads())
+    return out
+
+
+def read_only(data: Tensor, spec: str, ids: Tensor | None = None) -> None:
+    """Read these rows' bytes, or all, and compute nothing: the limit that benchmarks compare to."""
+    _core.read_only(_native(spec), _lend(data), _lend(ids), torch.get_num_threads())

@@ -1,0 +1,132 @@
+"""Each path against PyTorch's float operators on the decoded table."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from embpack import kernels
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
+
+def random_bags(rows, sizes=(3, 0, 1, 70, 5, 0)):
+    offsets = torch.tensor([0, *sizes]).cumsum(0)
+    return torch.randint(rows, (int(offsets[-1]),)), offsets[:-1]
+
+
+def test_lookup(assorted_tables, assert_near):
+    for table, values in assorted_tables:
+        ids = torch.cat([torch.randint(table.rows, (5,)), torch.tensor([table.rows - 1])]).view(
+            2, 3
+        )
+        assert_near(table.lookup(ids), F.embedding(ids, values), 2e-6, table)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bag(assorted_tables, assert_near, mode):
+    for index, (table, values) in enumerate(assorted_tables):
+        ids, offsets = random_bags(table.rows)
+        options = {"mode": mode, "padding_idx": 0 if index % 3 == 0 else None}
+        if mode == "sum" and index % 2:
+            options["per_sample_weights"] = torch.randn(len(ids))
+        expected = F.embedding_bag(ids, values, offsets, **options)
+        assert_near(table.bag(ids, offsets, **options), expected, 2e-5, table)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 5, 18])
+def test_linear(assorted_tables, assert_near, tokens):
+    for index, (table, values) in enumerate(assorted_tables):
+        x, bias = torch.randn(tokens, table.width), torch.randn(table.rows) if index % 2 else None
+        # An error is measured against what the products could reach, not against their sum.
+        reach = x.norm(dim=1, keepdim=True) * values.norm(dim=1) + 0.01
+        error = (table.linear(x, bias) - F.linear(x, values, bias)).abs() / reach
+        assert error.max() < 1e-4, table
+
+
+def test_exact_linear_has_only_float_rounding(make_packed, assert_near):
+    table, x = make_packed(40, bits=4, group_size=32, width=576), torch.randn(2, 576)
+    with kernels.exact_activations():
+        assert_near(table.linear(x), F.linear(x, table.dequantize()), 1e-6)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_linear_with_outlier_channels_keeps_the_small_ones(make_packed, tokens):
+    table = make_packed(64, bits=8, group_size="row", width=768)
+    x = torch.randn(tokens, 768)
+    small = F.linear(x, table.dequantize()).norm()
+    x[:, 7] = 460
+    assert (table.linear(x) - F.linear(x, table.dequantize())).norm() < 0.01 * small
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("group_size", ["row", 4096])
+def test_long_rows_of_the_largest_codes_do_not_overflow(
+    make_packed, assert_near, tokens, group_size
+):
+    table = make_packed(3, bits=8, group_size=group_size, grid="offset", width=9000)
+    table.data[:, :9000] = 255
+    x = torch.ones(tokens, 9000)
+    assert_near(table.linear(x), F.linear(x, table.dequantize()), 1e-4)
+
+
+@pytest.mark.parametrize("tokens", [3, 9])
+def test_a_token_that_is_zero_or_not_finite_affects_only_itself(table, assert_near, tokens):
+    x = torch.randn(tokens, table.width)
+    x[0, 3], x[1] = torch.nan, 0
+    out, stored = table.linear(x), table.dequantize().any(1)
+    assert out[0, stored].isnan().all()
+    assert not out[1].any()
+    assert_near(out[2:], F.linear(x[2:], table.dequantize()), 2e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_other_types_are_the_float32_result_rounded(assorted_tables, dtype):
+    for table, _ in assorted_tables[::6]:
+        ids, offsets = random_bags(table.rows)
+        assert torch.equal(table.lookup(ids, dtype=dtype), table.lookup(ids).to(dtype))
+        assert torch.equal(table.to(dtype).bag(ids, offsets), table.bag(ids, offsets).to(dtype))
+        for tokens in (1, 6):
+            x = torch.randn(tokens, table.width).to(dtype)
+            assert torch.equal(table.linear(x), table.linear(x.float()).to(dtype))
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_work_split_over_threads(make_packed, make_adaptive, assert_near):
+    for table in make_packed(20_000, bits=4, group_size=32, width=64), make_adaptive(20_000, 40):
+        values = table.dequantize()
+        ids, offsets = random_bags(table.rows, [20] * 500)
+        assert_near(table.lookup(ids), F.embedding(ids, values))
+        assert_near(table.bag(ids, offsets), F.embedding_bag(ids, values, offsets))
+        for tokens in (2, 7):
+            x = torch.randn(tokens, table.width)
+            assert_near(table.linear(x), F.linear(x, values), 1e-4)
+
+
+def test_a_long_bag_keeps_its_precision(make_packed, assert_near):
+    table = make_packed(1000, bits=4, group_size="row", grid="centered", width=64)
+    ids = torch.randint(1000, (1, 50_000))
+    expected = F.embedding_bag(ids, table.dequantize().double(), mode="sum").float()
+    assert_near(table.bag(ids, mode="sum"), expected, 2e-5)
+
+
+def test_many_bags_equal_their_features_side_by_side(assorted_tables, assert_near):
+    features = assorted_tables[::17] + assorted_tables[:1]
+    modes = [("sum", "mean", "max")[index % 3] for index in range(len(features))]
+    bags = [random_bags(table.rows) for table, _ in features]
+    weights = [torch.randn(len(ids)) for ids, _ in bags]
+    expected = [
+        F.embedding_bag(i, values, o, mode=m, per_sample_weights=w if m == "sum" else None)
+        for (_, values), (i, o), m, w in zip(features, bags, modes, weights, strict=True)
+    ]
+    ids, each = torch.cat([ids for ids, _ in bags]), len(bags[0][0])
+    starts = [offsets + index * each for index, (_, offsets) in enumerate(bags)]
+    actual = kernels.many_bags(
+        [table.data for table, _ in features],
+        [table.spec for table, _ in features],
+        modes,
+        ids,
+        torch.cat([*starts, torch.tensor([len(ids)])]),
+        torch.cat(weights),
+        torch.float32,
+    )
+    assert_near(actual, torch.cat(expected, dim=1))
