@@ -7,9 +7,13 @@ if TYPE_CHECKING:
     from embpack.evaluation import evaluate as evaluate
     from embpack.exporters import export as export
     from embpack.formats import Format as Format
+    from embpack.integrations.torchrec import to_fbgemm as to_fbgemm
+    from embpack.integrations.torchrec import to_torchrec as to_torchrec
     from embpack.quantizers import quantize as quantize
+    from embpack.quantizers.update import update as update
     from embpack.tables import AdaptiveTable as AdaptiveTable
     from embpack.tables import PackedTable as PackedTable
+    from embpack.tables import TableCollection as TableCollection
     from embpack.tables import from_fused as from_fused
 
 __version__ = "0.1.0"
@@ -19,10 +23,14 @@ _HOMES = {
     "AdaptiveTable": "tables",
     "Format": "formats",
     "PackedTable": "tables",
+    "TableCollection": "tables",
     "evaluate": "evaluation",
     "export": "exporters",
     "from_fused": "tables",
     "quantize": "quantizers",
+    "to_fbgemm": "integrations.torchrec",
+    "to_torchrec": "integrations.torchrec",
+    "update": "quantizers.update",
 }
 __all__ = sorted(_HOMES)
 

@@ -1,0 +1,104 @@
+"""Replaces some rows of a table, and leaves the other bytes alone."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from embpack.formats import Format, dtype_name
+from embpack.formats.packing import unpack_scales
+from embpack.quantizers.ranges import encode_rows
+from embpack.quantizers.survey import check_matrix, survey
+from embpack.tables import AdaptiveTable, PackedTable
+
+# Half the scales of a table that may have negative ones are negative, so a sample tells.
+_SAMPLED_ROWS = 1024
+
+Write = tuple[Tensor, Tensor, Tensor]  # packed rows, places among them, and their new bytes
+
+
+def update(
+    table: PackedTable | AdaptiveTable,
+    ids: Tensor | Sequence[int],
+    rows: Tensor,
+    *,
+    method: Literal["search", "minmax"] = "search",
+) -> None:
+    """Quantize `rows` into the table at `ids`, in place. On any error the table is unchanged.
+
+    Modules and collections that hold the table see the new rows. A table loaded from a file
+    changes in this process alone, until it is saved. An adaptive table keeps its transform and
+    each row's bit width, so a pruned row can only stay zeros.
+    """
+    if not isinstance(table, PackedTable | AdaptiveTable):
+        raise TypeError(f"expected a table, such as a module's .table, got {type(table).__name__}")
+    if method not in ("search", "minmax"):
+        raise ValueError(f"method must be search or minmax, got {method!r}")
+    ids = _checked_ids(ids, table.rows).to(table.device)
+    if isinstance(rows, Tensor) and rows.shape != (len(ids), table.width):
+        raise ValueError(f"rows must have shape {[len(ids), table.width]}, got {list(rows.shape)}")
+    if not len(ids):
+        return
+    check_matrix(rows)
+    survey(rows)
+    rows, search = rows.detach().to(table.device, torch.float32), method == "search"
+    if isinstance(table, AdaptiveTable):
+        writes = _adaptive_writes(table, ids, rows, search)
+    else:
+        writes = [(table.data, ids, _encode_like(table, rows, search))]
+    with torch.inference_mode():  # which may also write to a table that was made under it
+        for packed, places, new in writes:
+            packed[places] = new
+
+
+def _checked_ids(given: Tensor | Sequence[int], count: int) -> Tensor:
+    ids = torch.as_tensor(given)
+    if ids.dim() != 1:
+        raise ValueError(f"ids must be 1-D, got shape {list(ids.shape)}")
+    if len(ids) and ids.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"ids must be int64 or int32, got {dtype_name(ids.dtype)}")
+    ids = ids.long()
+    if len(outside := ids[(ids < 0) | (ids >= count)]):
+        raise IndexError(f"id {int(outside[0])} is out of range for a table of {count} rows")
+    distinct, uses = ids.unique(return_counts=True)
+    if len(repeated := distinct[uses > 1]):
+        raise ValueError(f"id {int(repeated[0])} is given more than once")
+    return ids
+
+
+def _require_scales_hold(rows: Tensor, fmt: Format) -> None:
+    peaks = survey(rows)
+    if not peaks.fit(fmt):
+        size = (
+            f"large as {peaks.greatest:.3g}"
+            if peaks.overflow(fmt)
+            else f"small as {peaks.least:.3g}"
+        )
+        raise ValueError(
+            f"this table's {dtype_name(fmt.scale_dtype)} scales cannot hold rows as {size}: "
+            "quantize it again, with a wider scale_dtype"
+        )
+
+
+def _encode_like(table: PackedTable, rows: Tensor, search: bool) -> Tensor:
+    """Scales stay non-negative if the table's are, as its target may demand."""
+    _require_scales_hold(rows, table.format)
+    sample = table.data[:: max(1, table.rows // _SAMPLED_ROWS)]
+    signed = bool((unpack_scales(sample, table.format) < 0).any())
+    return encode_rows(rows, table.format, search=search, signed_scales=signed).to(table.device)
+
+
+def _adaptive_writes(table: AdaptiveTable, ids: Tensor, rows: Tensor, search: bool) -> list[Write]:
+    row_bits, slots = table.locate(ids)
+    if len(homeless := ids[(row_bits == 0) & rows.any(dim=1)]):
+        raise ValueError(
+            f"row {int(homeless[0])} was pruned or all zeros, so the table has no room for it: "
+            "quantize the table again"
+        )
+    coded = table.transform.code(rows)
+    return [
+        (tier.data, slots[chosen], _encode_like(tier, coded[chosen], search))
+        for bits, tier in table.tiers.items()
+        if (chosen := row_bits == bits).any()
+    ]
