@@ -34,8 +34,8 @@ EXPORTERS = {
     "onnx": Exporter(("dynamic_shapes",), ".onnx", evaluated=True),
     "qnn": Exporter(("max_seq_len", "soc", "calibration"), ".onnx", evaluated=True),
     "executorch": Exporter(("dynamic_shapes", "max_seq_len"), ".pte", evaluated=True),
-    "circle": Exporter(("dynamic_shapes", "max_seq_len")),
-    "gguf": Exporter(("into",)),
+    "circle": Exporter(("dynamic_shapes", "max_seq_len"), ".circle"),
+    "gguf": Exporter(("into",), ".gguf"),
     "acc": Exporter(("dynamic_shapes",), folder=True),
 }
 

@@ -162,6 +162,14 @@ def token_limit(model: Any) -> int:
     return limit if padding is None else limit - padding - 1
 
 
+def planned_tokens(model: Any, max_seq_len: int | None, default: int) -> int:
+    """The length for a target that plans its memory ahead."""
+    limit = token_limit(model)
+    if max_seq_len is not None and max_seq_len > limit:
+        raise ValueError(f"max_seq_len {max_seq_len} exceeds the model's {limit} positions")
+    return max_seq_len or min(default, limit)
+
+
 class PooledEncoder(nn.Module):
     """`(input_ids, attention_mask) -> [batch, width]`.
 
