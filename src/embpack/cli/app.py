@@ -10,6 +10,7 @@ import typer
 
 import embpack
 from embpack.cli.export import export
+from embpack.cli.eval import EvalCommand, evaluate
 from embpack.cli.printing import complain
 
 BAD_INPUT = 2  # 1 is kept for a quality gate that was missed
@@ -37,6 +38,7 @@ def _options(
 
 
 # Commands, in the order of the help.
+app.command("eval", cls=EvalCommand)(evaluate)
 app.command("export")(export)
 
 

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from torch import nn
-
 from embpack.evaluation.gates import Gates
 from embpack.evaluation.options import Options
 from embpack.evaluation.registry import Figures, Method, get_method
@@ -27,12 +25,6 @@ class Evaluation:
     model: Subject
     reference: Subject | None
     results: Results
-
-    def modules(self) -> list[Any]:
-        """The PyTorch modules of the model and the reference; None for another runtime."""
-        runners = [subject and subject.runner for subject in (self.model, self.reference)]
-        modules = [getattr(runner, "model", None) for runner in runners]
-        return [module if isinstance(module, nn.Module) else None for module in modules]
 
 
 def evaluate(

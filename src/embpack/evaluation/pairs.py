@@ -89,13 +89,13 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _below_header(rows: dict[int, list[str]]) -> dict[int, list[str]]:
-    start = 0
+    start, has_header = 0, False
     for index, cells in enumerate(rows.values()):
         filled = [cell for cell in cells if cell]
         if len(filled) >= 3 and any(map(_is_number, filled)):
             return dict(list(rows.items())[start:])
-        if _is_header(cells) or (len(filled) == 1 and start == index):
-            start = index + 1
+        if not has_header and (_is_header(cells) or (len(filled) == 1 and start == index)):
+            start, has_header = index + 1, _is_header(cells)
     line = next(iter(rows), 1)
     raise ValueError(
         f"line {line}: neither this row nor any below it holds two texts and a numeric score, "

@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from embpack.evaluation.options import Options
@@ -18,6 +19,7 @@ from embpack.evaluation.runners.encoders import (
 )
 from embpack.evaluation.runners.files import is_exported, open_exported
 from embpack.evaluation.twins import Caster
+from embpack.integrations.opening import model_kind, open_model, open_source
 from embpack.texts import FilePath
 
 Model = nn.Module | Runner | FilePath
@@ -32,20 +34,32 @@ def open_subjects(
     """The model and its reference, which by default is the model that it was made from."""
     caster = Caster(options.torch_dtype)
     subject = _open(model, tokenizer, options, caster)
-    tokenizer = subject.tokenizer if tokenizer is None else tokenizer
     if reference is None and subject.source is None:
         return subject, None
+    if reference is None:
+        reference = open_origin(subject, options.torch_dtype)
     # The reference takes the quick way: the modes agree, and only the model's is under test.
     options = replace(options, model_mode="hybrid", max_seq_len=None)
-    if reference is not None:
-        return subject, _open(reference, tokenizer, options, caster)
+    return subject, _open(reference, subject.tokenizer, options, caster)
+
+
+def open_origin(subject: Subject, dtype: torch.dtype | None) -> nn.Module:
+    """The float model that a folder or an exported file was made from."""
     try:
-        return subject, _open(subject.source or "", tokenizer, options, caster)
+        if subject.opened is not None:
+            return open_source(subject.opened, dtype=dtype)
+        opened = open_model(str(subject.source), dtype=dtype)
+        return open_source(opened, dtype=dtype) if opened.packed else opened.model
     except (OSError, ValueError) as error:
         raise FileNotFoundError(
             f"cannot open {subject.source}, which the model was made from ({error}); "
             "name the float model with --reference"
         ) from error
+
+
+def open_as_stored(name: FilePath) -> nn.Module | None:
+    """The module in the type that it is stored in, to count its bytes. None for an export."""
+    return None if is_exported(Path(name)) else open_model(name).model
 
 
 def _open(model: Model, tokenizer: Any, options: Options, caster: Caster) -> Subject:
@@ -57,13 +71,12 @@ def _open(model: Model, tokenizer: Any, options: Options, caster: Caster) -> Sub
     if not isinstance(model, str | PathLike):
         raise TypeError(f"a model is a module, a runner or a path, got {type(model).__name__}")
     if is_exported(Path(model)):
-        return _limited(open_exported(Path(model)), options.max_seq_len)
-    from embpack.integrations.opening import open_model
-
+        subject = _limited(open_exported(Path(model)), options.max_seq_len)
+        return replace(subject, tokenizer=tokenizer) if subject.tokenizer is None else subject
     opened = open_model(model, dtype=options.torch_dtype)
     tokenizer = tokenizer if opened.tokenizer is None else opened.tokenizer
     source = opened.source if opened.packed else None
-    return Subject(_runner(opened.model.eval(), tokenizer, options), tokenizer, source)
+    return Subject(_runner(opened.model, tokenizer, options), tokenizer, source, opened)
 
 
 def _limited(subject: Subject, max_seq_len: int | None) -> Subject:
@@ -76,14 +89,12 @@ def _limited(subject: Subject, max_seq_len: int | None) -> Subject:
 
 
 def _runner(model: nn.Module, tokenizer: Any, options: Options) -> Runner:
-    if hasattr(model, "encode") and hasattr(model, "get_sentence_embedding_dimension"):
+    if hasattr(model, "encode") and isinstance(model, nn.Sequential):
         return SentenceRunner(model)
     if not hasattr(model, "get_input_embeddings"):
         if options.model_mode == "kv":
             raise ValueError(f"{type(model).__name__} has no KV cache that model_mode kv could use")
         return PlainRunner(model, max_seq_len=options.max_seq_len)
-    from embpack.integrations.opening import model_kind
-
     kind = model_kind(model)
     if kind == "causal":
         return CausalRunner(model, mode=options.model_mode, max_seq_len=options.max_seq_len)

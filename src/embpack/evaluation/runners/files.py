@@ -8,6 +8,7 @@ from embpack.evaluation.runners.protocols import Subject
 # Suffix -> "module:function". The function takes the file's Path and returns a Subject.
 FILE_RUNNERS: dict[str, str] = {
     ".onnx": "embpack.evaluation.runners.onnx:open_onnx",
+    ".pte": "embpack.evaluation.runners.executorch:open_program",
 }
 
 

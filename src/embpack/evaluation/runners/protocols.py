@@ -49,3 +49,4 @@ class Subject:
     runner: Runner
     tokenizer: Any = None  # a transformers tokenizer
     source: str | None = None  # the hub name or folder of the float model that it was made from
+    opened: Any = None  # what `open_model` gave, for a folder or a hub name

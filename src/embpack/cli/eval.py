@@ -1,0 +1,190 @@
+"""`embpack eval`."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from embpack.cli.figures import say_results, say_results_json
+from embpack.cli.printing import note, quiet_libraries
+
+GATE_MISSED = 1
+PROGRESS_SECONDS = 10
+_LISTS = ("--methods", "--tasks")
+
+
+class EvalCommand(TyperCommand):
+    """Lets a list follow its flag, as in `--methods prompt sqnr`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        flag = None
+        for argument in args:
+            if argument.startswith("-"):
+                flag = next((name for name in _LISTS if argument.split("=")[0] == name), None)
+            elif flag and spread[-1] != flag:
+                if flag == "--methods" and not self._names_model(args) and Path(argument).is_dir():
+                    flag = None
+                else:
+                    spread.append(flag)
+            spread.append(argument)
+        return super().parse_args(ctx, spread)
+
+    @staticmethod
+    def _names_model(args: list[str]) -> bool:
+        return not args[0].startswith("-")
+
+
+def _option(help: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=help, metavar=metavar)
+
+
+def evaluate(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A folder, a hub name or an exported file.")
+    ],
+    methods: Annotated[
+        list[str] | None,
+        _option(
+            "Any of prompt, sqnr, perplexity, tasks, similarity, layers, or an installed one. "
+            "By default sqnr (similarity for an encoder), and what the other flags call for.",
+            "NAME...",
+        ),
+    ] = None,
+    reference: Annotated[
+        str | None, _option("The float model. By default, what MODEL was made from.", "MODEL")
+    ] = None,
+    prompt: Annotated[
+        str | None, _option("For prompt and sqnr. By default, built-in text.", "TEXT")
+    ] = None,
+    chat_template: Annotated[bool, _option("Put the prompt in the chat template.")] = True,
+    temperature: Annotated[float, _option("For prompt; 0 is greedy.")] = 0.0,
+    seed: Annotated[int, _option("For sampling.")] = 0,
+    max_new_tokens: Annotated[int, _option("For prompt.")] = 48,
+    text: Annotated[
+        Path | None, _option("UTF-8 text for perplexity; a text a line for similarity.", "FILE")
+    ] = None,
+    max_tokens: Annotated[int | None, _option("Score only so many tokens of --text.")] = None,
+    pairs: Annotated[
+        Path | None, _option("CSV or TSV for similarity: two texts and a score.", "FILE")
+    ] = None,
+    tasks: Annotated[list[str] | None, _option("lm-eval's tasks.", "NAME...")] = None,
+    limit: Annotated[
+        int | None, _option("Only so many documents of each task, or pairs or texts.")
+    ] = None,
+    num_fewshot: Annotated[int | None, _option("Examples before each task's question.")] = None,
+    include_path: Annotated[Path | None, _option("Your own task files.", "FOLDER")] = None,
+    option: Annotated[
+        list[str] | None, _option("For your own method; may be repeated.", "KEY=VALUE")
+    ] = None,
+    model_mode: Annotated[
+        str, _option("Prefill in blocks, or one token a step in a fixed cache.", "hybrid|kv")
+    ] = "hybrid",
+    max_seq_len: Annotated[
+        int | None, _option("The KV cache's size. By default the model's, or 512 in kv mode.")
+    ] = None,
+    dtype: Annotated[str, _option("For both models.", "float32|bfloat16|float16")] = "float32",
+    min_sqnr: Annotated[float | None, _option("Gate on logit SQNR.", "DB")] = None,
+    max_kl: Annotated[float | None, _option("Gate on KL.", "NATS")] = None,
+    min_cosine: Annotated[float | None, _option("Gate on the mean cosine.", "COSINE")] = None,
+    max_ppl_increase: Annotated[
+        float | None,
+        typer.Option(
+            help="Gate on the rise in perplexity: 2 means 2%.",
+            metavar="PERCENT",
+            parser=lambda value: float(value.removesuffix("%")),
+        ),
+    ] = None,
+    report: Annotated[Path | None, _option("Write a self-contained page.", "FILE.html")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
+) -> None:
+    """Measure what quantization cost. The status is 1 if a gate is missed, 2 for a wrong call."""
+    from embpack.evaluation import Gates
+    from embpack.evaluation.flow import run_methods
+    from embpack.evaluation.options import Options
+    from embpack.evaluation.report import check_report_path
+
+    options = Options(
+        prompt=prompt,
+        chat_template=chat_template,
+        temperature=temperature,
+        seed=seed,
+        max_new_tokens=max_new_tokens,
+        text=text,
+        max_tokens=max_tokens,
+        pairs=pairs,
+        tasks=_names(tasks),
+        limit=limit,
+        num_fewshot=num_fewshot,
+        include_path=include_path,
+        model_mode=model_mode,
+        max_seq_len=max_seq_len,
+        dtype=dtype,
+        extra=dict(map(_key_and_value, option or [])),
+    )
+    gates = Gates(
+        min_sqnr=min_sqnr, max_kl=max_kl, min_cosine=min_cosine, max_ppl_increase=max_ppl_increase
+    )
+    names = None if methods is None else _names(methods)
+    if report is not None:
+        check_report_path(report)
+    quiet_libraries()
+    with redirect_stdout(sys.stderr):  # libraries and users' methods may print
+        done = run_methods(model, reference, names, options, gates=gates, progress=_progress())
+    verdicts = gates.judge(done.results)
+    (say_results_json if as_json else say_results)(done.results)
+    for verdict in verdicts:
+        note(verdict)
+    if report is not None:
+        _write_report(report, model, reference, done, verdicts)
+    if not all(verdict.passed for verdict in verdicts):
+        raise typer.Exit(GATE_MISSED)
+
+
+def _write_report(path: Path, model: str, reference: str | None, done: Any, verdicts: Any) -> None:
+    from embpack.evaluation.report import write_report
+    from embpack.evaluation.subjects import open_as_stored, open_origin
+
+    # The runners hold float32 copies, whose sizes are not those of the files.
+    original = None if reference is None else open_as_stored(reference)
+    if reference is None and done.reference is not None:
+        original = open_origin(done.model, None)
+    write_report(
+        path,
+        model,
+        done.results,
+        model=open_as_stored(model),
+        reference=original,
+        tokenizer=done.model.tokenizer,
+        verdicts=verdicts,
+    )
+    note(f"Wrote {path}")
+
+
+def _names(values: list[str] | None) -> list[str]:
+    return [name for value in values or [] for name in value.split(",") if name]
+
+
+def _key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise ValueError(f"--option takes KEY=VALUE, got {text!r}")
+    return key, value
+
+
+def _progress() -> Callable[[str], None]:
+    """Notes a line now and then, so that quick runs stay quiet and logs stay short."""
+    last = time.monotonic()
+
+    def show(message: str) -> None:
+        nonlocal last
+        if time.monotonic() - last >= PROGRESS_SECONDS:
+            note(message)
+            last = time.monotonic()
+
+    return show
