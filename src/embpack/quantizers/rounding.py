@@ -1,0 +1,64 @@
+"""Rounding with error feedback: later columns make up for what earlier ones lost (as in GPTQ)."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from embpack.quantizers.statistics import Statistics
+
+# Error that the observed inputs never meet still has a price, as a share of the typical one.
+# The samples are few, and a row that is also looked up feeds all of its error to the model.
+_DAMPING, _LOOKUP_DAMPING = 0.2, 1.0
+_BLOCK = 32
+
+
+def error_metric(statistics: Statistics, width: int) -> Tensor:
+    """A positive definite float64 matrix `M`: a row's error `e` costs `e @ M @ e`."""
+    if statistics.moment is None or statistics.moment.shape != (width, width):
+        raise ValueError(f"calibration must give a moment of shape [{width}, {width}]")
+    # float64, since GPT-2's largest direction is half a million times its median one.
+    moment = statistics.moment.detach().to("cpu", torch.float64)
+    if not moment.isfinite().all():
+        raise ValueError("the model gave NaN or infinity during calibration")
+    identity, power = torch.eye(width, dtype=torch.float64), moment.diagonal()
+    if not power.any():
+        return identity
+    # The second term covers the rounding of a moment that was summed in float32.
+    moment = moment + identity * (0.01 * power[power > 0].median()) + torch.diag(1e-4 * power)
+    typical = torch.linalg.cholesky(moment).diagonal().square().median()
+    return moment / typical + identity * (_LOOKUP_DAMPING if statistics.looked_up else _DAMPING)
+
+
+class Feedback(NamedTuple):
+    """For columns in the order of rounding."""
+
+    carry: Tensor  # [width, width]: column j gives way by carry[j, i] times column i's error
+    cost: Tensor  # [width]: the price of a column's squared error, once the rest have given way
+
+    @classmethod
+    def from_metric(cls, metric: Tensor) -> "Feedback":
+        # Factoring the reversed matrix gives the inverse's Cholesky factor with no inversion first.
+        upper = torch.linalg.cholesky(metric.flip(0, 1)).flip(0, 1)
+        pivots = upper.diagonal()
+        identity = torch.eye(len(metric), dtype=metric.dtype)
+        carry = torch.linalg.solve_triangular(upper / pivots, identity, upper=True)
+        return cls(carry.T.float().contiguous(), pivots.square().float())
+
+    def within(self, columns: slice) -> "Feedback":
+        return Feedback(self.carry[columns, columns], self.cost[columns])
+
+
+def round_columns(columns: Tensor, carry: Tensor, max_code: int) -> Tensor:
+    """Round `[width, rows]` values to codes from 0 to `max_code`. The errors replace `columns`."""
+    codes = torch.empty_like(columns)
+    for start in range(0, len(columns), _BLOCK):
+        stop = min(start + _BLOCK, len(columns))
+        if start:
+            columns[start:stop].addmm_(carry[start:stop, :start], columns[:start], alpha=-1)
+        for j in range(start, stop):
+            column, code = columns[j], codes[j]
+            if j > start:
+                column.addmv_(columns[start:j].T, carry[j, start:j], alpha=-1)
+            column.sub_(torch.round(column, out=code).clamp_(0, max_code))
+    return codes
