@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch.fx import Node
 
@@ -119,7 +120,11 @@ RULES |= {
 
 @rule(aten.matmul.default, aten.bmm.default)
 def _matmul(t: Translation, node: Node, left: Node, right: Node) -> Coded:
-    return t.builder.compute("MatMul", t.grid(node), t.value(left), t.value(right))
+    """The provider cuts an unsigned right operand to 8 bits, and keeps all 16 of a signed one."""
+    b, unsigned = t.builder, t.value(right)
+    scale = Grid.covering(*unsigned.grid.ends, symmetric=True).scale
+    signed = b.quantize(b.dequantize(unsigned), Grid(scale, 0, np.int16))
+    return b.compute("MatMul", t.grid(node), t.value(left), signed)
 
 
 @rule(aten.sigmoid.default)
