@@ -1,5 +1,6 @@
 """Rounds activations to an integer grid. Each quantizer is one operator, float in and float out."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from embpack.formats.packed import check_count
 
 PLACES = ("act_in", "act_out")
+STATE_KEY = "grid"
 _MOST_CODE = 2**16 - 1
 _LEAST_SCALE = torch.finfo(torch.float32).eps ** 4  # its reciprocal is finite, with room to spare
 
@@ -76,6 +78,22 @@ class ActivationQuantizer(nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{k}={v}" for k, v in self.fields().items() if not isinstance(v, list))
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        text = json.dumps(self.fields()).encode()
+        destination[prefix + STATE_KEY] = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state: dict[str, Any], prefix: str, *status: Any
+    ) -> None:
+        *_, missing, _, errors = status
+        if (key := prefix + STATE_KEY) not in state:
+            missing.append(key)
+            return
+        try:
+            vars(self).update(type(self)(**json.loads(bytes(state[key].tolist()))).fields())
+        except (TypeError, ValueError) as error:
+            errors.append(f"cannot load {key}: {error}")
+
     def _check_grid(self, scale: float, zero_point: int) -> None:
         check_count("a zero point", zero_point, self.low, self.high)
         if not isinstance(scale, float | int) or not 0 < scale < math.inf:
@@ -127,6 +145,10 @@ class DynamicQuantizer(ActivationQuantizer):
         return quantize_per_token(x, self.low, self.high, self.symmetric)
 
 
+def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return args[0] if args else next(iter(kwargs.values()))
+
+
 def map_input(
     change: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -149,11 +171,16 @@ def attach(module: nn.Module, place: str, quantizer: ActivationQuantizer) -> Non
     """Make `module` round its input ("act_in") or output ("act_out"), whatever its forward is."""
     if place not in PLACES:
         raise ValueError(f"an activation quantizer is {' or '.join(PLACES)}, got {place!r}")
-    hooked = place in module._modules
+    detach(module, place)
     module.add_module(place, quantizer)
-    if hooked:
-        return
     if place == "act_in":
         module.register_forward_pre_hook(_round_input, with_kwargs=True)
     else:
         module.register_forward_hook(_round_output, prepend=True)
+
+
+def detach(module: nn.Module, place: str) -> None:
+    if module._modules.pop(place, None) is not None:
+        hooks = module._forward_pre_hooks if place == "act_in" else module._forward_hooks
+        for key in [key for key, hook in hooks.items() if hook in (_round_input, _round_output)]:
+            del hooks[key]
