@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from embpack.formats import Format as Format
     from embpack.integrations.torchrec import to_fbgemm as to_fbgemm
     from embpack.integrations.torchrec import to_torchrec as to_torchrec
+    from embpack.ptq import convert as convert
+    from embpack.ptq import prepare as prepare
     from embpack.quantizers import quantize as quantize
     from embpack.quantizers.update import update as update
     from embpack.tables import AdaptiveTable as AdaptiveTable
@@ -24,9 +26,11 @@ _HOMES = {
     "Format": "formats",
     "PackedTable": "tables",
     "TableCollection": "tables",
+    "convert": "ptq",
     "evaluate": "evaluation",
     "export": "exporters",
     "from_fused": "tables",
+    "prepare": "ptq",
     "quantize": "quantizers",
     "to_fbgemm": "integrations.torchrec",
     "to_torchrec": "integrations.torchrec",
