@@ -1,0 +1,122 @@
+"""Target `circle`: a `.circle` file through tico, with per-row uint8 or uint4 tables."""
+
+import warnings
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from embpack.exporters.activations import inline_quantizers
+from embpack.exporters.affine import as_affine
+from embpack.exporters.capture import capture, every_dim_dynamic
+from embpack.exporters.graph import LINEAR, LOOKUP, find_tables
+from embpack.exporters.job import Job
+from embpack.exporters.lowering import drop_unused_tensors, graph_module
+from embpack.exporters.quiet import quiet
+from embpack.exporters.wrappers import PooledEncoder, planned_tokens, without_cache
+from embpack.extras import require
+from embpack.tables import PackedTable
+
+DEFAULT_TOKENS = 128
+
+
+class _Table(nn.Module):
+    """tico folds the dequantize node into the tensor's type, so the file keeps only the codes."""
+
+    def __init__(self, table: PackedTable) -> None:
+        super().__init__()
+        codes, scales, zero_points = as_affine(table)
+        self.max_code = table.format.max_code
+        self.codes = nn.Buffer(codes)
+        self.scales = nn.Buffer(scales[:, 0].clone())
+        self.zero_points = nn.Buffer(zero_points[:, 0].long())
+
+    def forward(self) -> Tensor:
+        return torch.ops.quantized_decomposed.dequantize_per_channel(
+            self.codes, self.scales, self.zero_points, 0, 0, self.max_code, torch.uint8
+        )
+
+
+def _reader(node: Node, name: str, weight: Node) -> Node:
+    operand, extra = node.args[2:4]
+    if node.target is LINEAR:
+        return node.graph.call_function(torch.ops.aten.linear.default, (operand, weight, extra))
+    if node.target is LOOKUP and extra is None:
+        return node.graph.call_function(torch.ops.aten.embedding.default, (weight, operand))
+    raise ValueError(
+        f"Circle has no operator for a bag or a row map, which {name} needs; use --target onnx"
+    )
+
+
+def _lower(module: GraphModule) -> GraphModule:
+    """Unlike `lowering.lower`, this adds no reshape: tico takes none with a dynamic size."""
+    for index, found in enumerate(dict.fromkeys(find_tables(module, "circle").values())):
+        module.add_submodule(f"table_{index}", _Table(cast(PackedTable, found.table)))
+        for node in found.nodes:
+            with module.graph.inserting_before(node):
+                weight = module.graph.call_module(f"table_{index}")
+                node.replace_all_uses_with(_reader(node, found.name, weight))
+            module.graph.erase_node(node)
+    inline_quantizers(module)
+    drop_unused_tensors(module)
+    return module
+
+
+class _Logits(nn.Module):
+    """A causal model with no cache. Padding after a text does not change that text's logits."""
+
+    def __init__(self, model: nn.Module, tokens: int) -> None:
+        super().__init__()
+        without_cache(model)
+        self.model = model
+        lowest = torch.finfo(torch.float32).min
+        self.mask = nn.Buffer(torch.full((1, 1, tokens, tokens), lowest).triu(1))
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return self.model(input_ids=input_ids, attention_mask=self.mask).logits
+
+
+class _ConversionError(ValueError):
+    """tico cannot express the graph."""
+
+
+def _convert(model: nn.Module, inputs: tuple[Any, ...], shapes: Any = None) -> bytes:
+    with quiet(), redirect_stdout(None):  # tico prints a count of the nodes that stay float
+        tico = require("tico", "circle")
+        program = capture(_lower(graph_module(capture(model, inputs, shapes))), inputs, shapes)
+        try:
+            return tico.convert_from_exported_program(program).circle_binary
+        except Exception as error:  # much of tico refuses by a bare assertion
+            raise _ConversionError(
+                f"tico cannot convert this model ({error!r}); use --target onnx or executorch"
+            ) from error
+
+
+def _convert_module(job: Job) -> bytes:
+    try:
+        return _convert(job.model, job.inputs, job.dynamic_shapes or every_dim_dynamic(job.inputs))
+    except _ConversionError:
+        if job.dynamic_shapes is not None:
+            raise
+    fixed = _convert(job.model, job.inputs)
+    warnings.warn(
+        "tico cannot keep this model's sizes dynamic: the file takes only the example's shapes",
+        stacklevel=4,
+    )
+    return fixed
+
+
+def _convert_text_model(job: Job) -> bytes:
+    """Attention reshapes by the number of tokens, so that is fixed."""
+    tokens = planned_tokens(job.model, job.max_seq_len, DEFAULT_TOKENS)
+    ids = torch.zeros(1, tokens, dtype=torch.long)
+    if job.kind == "causal":
+        return _convert(_Logits(job.model, tokens), (ids,))
+    return _convert(PooledEncoder(job.model), (ids, torch.ones_like(ids)))
+
+
+def write(job: Job, path: Path) -> None:
+    path.write_bytes(_convert_module(job) if job.kind == "module" else _convert_text_model(job))
