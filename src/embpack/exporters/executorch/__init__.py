@@ -1,0 +1,10 @@
+"""Target `executorch`: a `.pte` on its embedding operators, with Linear layers on XNNPACK."""
+
+from embpack.exporters.executorch.checks import (
+    check_embedding_call,
+    check_embedding_table,
+    embedding_output,
+)
+from embpack.exporters.executorch.program import write
+
+__all__ = ["check_embedding_call", "check_embedding_table", "embedding_output", "write"]

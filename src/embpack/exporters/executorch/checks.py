@@ -1,0 +1,91 @@
+"""What ExecuTorch's embedding operators require of a call, as plain functions.
+
+Its kernels abort the process on a bad argument, so every call is checked before it is exported.
+Only shapes and types are read: meta tensors will do, and ExecuTorch need not be installed.
+"""
+
+import torch
+from torch import Tensor
+
+from embpack.formats import SCALE_DTYPES, dtype_name
+
+OPERATORS = {8: "embedding_byte", 4: "embedding_4bit", 2: "embedding_2bit"}
+
+
+def _found(tensor: Tensor) -> str:
+    return f"found {dtype_name(tensor.dtype)} {list(tensor.shape)}"
+
+
+def check_embedding_table(
+    weight: Tensor, scales: Tensor, zero_points: Tensor | None, *, bits: int = 8
+) -> int:
+    """The table's width in values. Raises TypeError or ValueError with what was found."""
+    if bits not in OPERATORS:
+        raise ValueError(f"ExecuTorch has embedding operators for 8, 4 and 2 bits, found {bits!r}")
+    if weight.dtype not in (torch.int8, torch.uint8):
+        raise TypeError(f"the weight must be int8 or uint8, {_found(weight)}")
+    if weight.dim() != 2:
+        raise ValueError(f"the weight must be 2-D, {_found(weight)}")
+    if scales.dtype not in SCALE_DTYPES.values():
+        raise TypeError(f"the scales must be float16, bfloat16 or float32, {_found(scales)}")
+    rows, width = weight.shape[0], weight.shape[1] * 8 // bits
+    if scales.dim() not in (1, 2) or scales.shape[0] != rows:
+        raise ValueError(f"the scales must be [{rows}] or [{rows}, groups], {_found(scales)}")
+    if scales.dim() == 2 and (scales.shape[1] == 0 or width % scales.shape[1]):
+        raise ValueError(f"the scales' groups must divide the width {width}, {_found(scales)}")
+    if zero_points is not None and zero_points.dtype != scales.dtype:
+        raise TypeError(
+            f"the zero points must be {dtype_name(scales.dtype)} like the scales, "
+            + _found(zero_points)
+        )
+    if zero_points is not None and zero_points.shape != scales.shape:
+        raise ValueError(
+            f"the zero points must be {list(scales.shape)} like the scales, {_found(zero_points)}"
+        )
+    return width
+
+
+def embedding_output(
+    weight: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    ids: Tensor,
+    *,
+    bits: int = 8,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The operators' shape function: an empty tensor like the call's result."""
+    width = check_embedding_table(weight, scales, zero_points, bits=bits)
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"the ids must be int32 or int64, {_found(ids)}")
+    dtype = dtype or scales.dtype
+    if dtype not in SCALE_DTYPES.values():
+        raise TypeError(
+            f"the output must be float16, bfloat16 or float32, found {dtype_name(dtype)}"
+        )
+    return weight.new_empty((*ids.shape, width), dtype=dtype)
+
+
+def check_embedding_call(
+    weight: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    ids: Tensor,
+    *,
+    bits: int = 8,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """The checks of `embedding_output`, and the narrower ones that the CPU kernels add."""
+    on_meta = weight.to("meta")
+    output = embedding_output(on_meta, scales, zero_points, ids, bits=bits, dtype=dtype)
+    if bits < 8 and weight.dtype != torch.uint8:
+        raise TypeError(f"a {bits}-bit weight must be packed in uint8, {_found(weight)}")
+    if bits == 8 and ids.dtype != torch.int64:
+        raise TypeError(f"the 8-bit kernel takes only int64 ids, {_found(ids)}")
+    if zero_points is not None and zero_points.dtype != output.dtype:
+        raise TypeError(
+            f"the zero points must be {dtype_name(output.dtype)} like the output, "
+            + _found(zero_points)
+        )
+    if scales.numel() >= 2**31:
+        raise ValueError(f"the kernels index fewer than 2**31 scales, {_found(scales)}")

@@ -1,0 +1,133 @@
+"""A causal language model with the inputs, cache and constants of ExecuTorch's LLM runner."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from embpack.exporters.wrappers import planned_tokens
+
+ATTENTION = "embpack_executorch"
+LEAST_POSITIONS, DEFAULT_POSITIONS = 4, 2048
+# Memory is planned for the longest call, logits included, so longer prompts go in pieces.
+TOKENS_PER_CALL = 128
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+class LayerCache(nn.Module):
+    """The keys and values of one layer. They start empty, so the file does not store them."""
+
+    keys: Tensor
+    values: Tensor
+
+    def __init__(self, positions: int, heads: int, head_width: int) -> None:
+        super().__init__()
+        for name in ("keys", "values"):
+            self.register_buffer(name, torch.zeros(1, positions, heads, head_width))
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, start: int, scale: Any) -> Tensor:
+        query, key, value = (part.transpose(1, 2).contiguous() for part in (query, key, value))
+        torch.ops.llama.update_cache(key, self.keys, start)
+        torch.ops.llama.update_cache(value, self.values, start)
+        return torch.ops.llama.custom_sdpa(
+            query, self.keys, self.values, start, None, 0.0, True, scale
+        )
+
+
+class CachedLanguageModel(nn.Module):
+    """`forward(tokens [1, n], input_pos [1])` gives the logits `[1, n, vocabulary]`."""
+
+    def __init__(self, model: Any, max_seq_len: int | None) -> None:
+        super().__init__()
+        config = model.config.get_text_config()
+        _require_plain_attention(model, config)
+        self.model = model
+        self.positions = _positions(model, max_seq_len)
+        self.tokens_per_call = min(TOKENS_PER_CALL, self.positions - 1)
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        width = (
+            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        )
+        self.caches = nn.ModuleList(
+            LayerCache(self.positions, heads, width) for _ in range(config.num_hidden_layers)
+        )
+
+    def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+        start, count = input_pos[0].item(), tokens.shape[1]
+        torch._check(start >= 0)
+        torch._check(start < self.positions)
+        torch._check(start + count <= self.positions)
+
+        def attend(layer: Any, *tensors: Any, scaling: Any = None, **_: Any) -> tuple[Tensor, None]:
+            return self.caches[layer.layer_idx](*tensors[:3], start, scaling), None
+
+        positions = (input_pos + torch.arange(count))[None]
+        with _attention(self.model.config.get_text_config(), attend):
+            return self.model(input_ids=tokens, position_ids=positions, use_cache=False).logits
+
+    def example(self) -> tuple[tuple[Any, ...], Any]:
+        """Example inputs, and their `dynamic_shapes`."""
+        inputs = torch.zeros(1, 2, dtype=torch.long), torch.zeros(1, dtype=torch.long)
+        return inputs, ({1: Dim.DYNAMIC(max=self.tokens_per_call)}, None)
+
+    def constants(self) -> dict[str, Any]:
+        """The methods from which the runner learns how to call this model."""
+        config = self.model.config.get_text_config()
+        generation = getattr(self.model, "generation_config", None) or config
+        constants = {
+            "get_max_context_len": self.positions,
+            "get_max_seq_len": self.tokens_per_call,
+            "get_vocab_size": config.vocab_size,
+            "get_bos_id": generation.bos_token_id,
+            "get_eos_ids": generation.eos_token_id,
+            "use_kv_cache": True,
+            "use_sdpa_with_kv_cache": True,
+            "enable_dynamic_shape": True,
+        }
+        return {name: value for name, value in constants.items() if value is not None}
+
+
+@contextmanager
+def _attention(config: Any, attend: Any) -> Iterator[None]:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    previous = config._attn_implementation
+    ALL_ATTENTION_FUNCTIONS[ATTENTION], config._attn_implementation = attend, ATTENTION
+    try:
+        yield
+    finally:
+        config._attn_implementation = previous
+        del ALL_ATTENTION_FUNCTIONS[ATTENTION]
+
+
+def _require_plain_attention(model: Any, config: Any) -> None:
+    """The cache replaces the model's attention, so that must be all that remembers tokens."""
+    unusual = {
+        "its own attention code": not model._supports_attention_backend,
+        "capped attention logits": getattr(config, "attn_logit_softcapping", None),
+        "attention sinks": any(name.endswith(".sinks") for name, _ in model.named_parameters()),
+        "layers that are not plain attention": (
+            set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS
+        ),
+    }
+    for feature, present in unusual.items():
+        if present:
+            raise ValueError(
+                f"ExecuTorch's attention operator cannot stand in for a {config.model_type} model, "
+                f"which has {feature}; use --target onnx"
+            )
+
+
+def _positions(model: Any, max_seq_len: int | None) -> int:
+    """Within its window, a sliding layer is an ordinary one."""
+    window = getattr(model.config.get_text_config(), "sliding_window", None) or math.inf
+    positions = planned_tokens(model, max_seq_len, int(min(DEFAULT_POSITIONS, window)))
+    if positions > window:
+        raise ValueError(f"max_seq_len {positions} exceeds the model's sliding window of {window}")
+    if positions < LEAST_POSITIONS:
+        raise ValueError(f"max_seq_len must be at least {LEAST_POSITIONS}, got {positions}")
+    return positions
