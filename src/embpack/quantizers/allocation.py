@@ -32,7 +32,7 @@ def allocate(
 
     def layout(tier_rows: dict[int, int]) -> AdaptiveFormat:
         by_tier = tuple(tier_rows.get(bits, 0) for bits in TIER_BITS)
-        return AdaptiveFormat(width=width, tier_rows=by_tier, rank=0, scale_dtype=scale_dtype)
+        return AdaptiveFormat(width=width, tier_rows=by_tier, scale_dtype=scale_dtype)
 
     # Of tiers whose rows take the same bytes, as in a very narrow table, the widest stays.
     by_size = {layout({}).tier_format(bits).row_bytes: bits for bits in settings.allowed_tiers}

@@ -31,8 +31,7 @@ def make_transform(summary: Tensor, seed: int) -> Transform:
     if mean.square().sum() < min(max(0.01, 4 / stored), 0.5) * summary[_ENERGY] / stored:
         mean = torch.zeros_like(mean)
     signs = torch.randint(2, (2, len(mean)), generator=torch.Generator().manual_seed(seed)) * 2 - 1
-    none = torch.zeros(0, len(mean), dtype=torch.float32)
-    return Transform(mean.float(), signs[0].float(), signs[1].float(), none, none)
+    return Transform(mean.float(), signs[0].float(), signs[1].float())
 
 
 def coded_energy(rows: Tensor, transform: Transform) -> Tensor:

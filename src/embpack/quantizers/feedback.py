@@ -92,8 +92,8 @@ def _round_group(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's best codes, scale and origin. Their errors replace `values`."""
     # A grid with no step has one level. Rounding on a vanishing step gives its errors.
-    vanishing = (values.abs().amax(0) * 1e-12).clamp(min=1e-37)
-    steps = torch.where(scales == 0, vanishing, scales)
+    peaks = values.abs().amax(0)
+    steps = torch.where(scales == 0, (peaks * 1e-12).clamp(min=1e-37), scales)
     if fmt.grid == "offset":
         trials = (values[:, None] - origins).div_(steps)
     else:
@@ -105,5 +105,5 @@ def _round_group(
     def chosen(tensor: Tensor) -> Tensor:
         return tensor.take_along_dim(best.expand(*tensor.shape[:-2], 1, -1), dim=-2).squeeze(-2)
 
-    values.copy_(chosen(trials) * chosen(steps))
+    values.copy_(chosen(trials) * (chosen(steps) * (peaks > 0)))
     return chosen(codes).to(torch.uint8), chosen(scales), chosen(origins)
