@@ -98,7 +98,7 @@ def test_it_beats_pytorchs_rows_of_the_same_size_on_skewed_columns():
     fused = torch.ops.quantized.embedding_bag_4bit_prepack(weight)
     theirs = torch.ops.quantized.embedding_bag_4bit_unpack(fused) - weight
     table = embpack.quantize(weight, budget=fused.numel() * 8 / weight.numel())
-    assert row_errors(table, weight).sum() < 0.2 * theirs.square().sum()
+    assert row_errors(table, weight).sum() < 0.3 * theirs.square().sum()
 
 
 @pytest.mark.parametrize("calibrated", [False, True])

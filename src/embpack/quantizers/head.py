@@ -1,7 +1,5 @@
 """Codes the tiers of an adaptive table that also multiplies, as a head does."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -27,7 +25,7 @@ def balance_columns(transform: Transform, weight: Tensor) -> Transform:
     if not spread.any():
         return transform
     gain = (spread / spread.mean()).sqrt().clamp(1 / _MOST_GAIN, _MOST_GAIN)
-    return replace(transform, gain=transform.gain * gain.float())
+    return transform._replace(gain=transform.gain * gain.float())
 
 
 class HeadCoder:
