@@ -1,9 +1,15 @@
 """Small, fast embedding tables for PyTorch: quantize, run, evaluate, export."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from embpack import _hooks
+
 if TYPE_CHECKING:
+    from embpack.api import load as load
+    from embpack.api import quantize_model as quantize_model
+    from embpack.api import save as save
     from embpack.evaluation import evaluate as evaluate
     from embpack.exporters import export as export
     from embpack.formats import Format as Format
@@ -30,8 +36,11 @@ _HOMES = {
     "evaluate": "evaluation",
     "export": "exporters",
     "from_fused": "tables",
+    "load": "api",
     "prepare": "ptq",
     "quantize": "quantizers",
+    "quantize_model": "api",
+    "save": "api",
     "to_fbgemm": "integrations.torchrec",
     "to_torchrec": "integrations.torchrec",
     "update": "quantizers.update",
@@ -41,6 +50,8 @@ __all__ = sorted(_HOMES)
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
+        if name.isidentifier() and not name.startswith("_") and find_spec(f"embpack.{name}"):
+            return import_module(f"embpack.{name}")
         raise AttributeError(f"module 'embpack' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"embpack.{_HOMES[name]}"), name)
     return value
@@ -48,3 +59,6 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+_hooks.install()

@@ -9,9 +9,10 @@ from typing import Annotated
 import typer
 
 import embpack
-from embpack.cli.export import export
 from embpack.cli.eval import EvalCommand, evaluate
+from embpack.cli.export import export
 from embpack.cli.printing import complain
+from embpack.cli.quantize import quantize
 
 BAD_INPUT = 2  # 1 is kept for a quality gate that was missed
 INTERNAL_ERROR = 70
@@ -38,6 +39,7 @@ def _options(
 
 
 # Commands, in the order of the help.
+app.command("quantize")(quantize)
 app.command("eval", cls=EvalCommand)(evaluate)
 app.command("export")(export)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from embpack.formats import Format, dtype_name, format_from_spec
+from embpack.formats import AnyFormat, Format, dtype_name, format_from_spec
 from embpack.nn.weight import PackedWeight, refuse_write
 from embpack.tables import Table, make_table
 
@@ -29,17 +29,22 @@ def table_state(table: Table) -> dict[str, Tensor]:
     }
 
 
-def table_from_state(codes: Tensor, spec: Tensor, dtype: torch.dtype) -> Table:
-    """The inverse of `table_state`. Raises ValueError unless the bytes agree with the format."""
-    if spec.dtype != torch.uint8 or spec.dim() != 1:
-        raise ValueError(f"a format is 1-D uint8, got {dtype_name(spec.dtype)} {list(spec.shape)}")
-    fmt = format_from_spec(bytes(spec.tolist()).decode())
+def table_from_codes(codes: Tensor, fmt: AnyFormat, dtype: torch.dtype) -> Table:
+    """A table from stored bytes. Raises ValueError unless they agree with the format."""
     if isinstance(fmt, Format) and codes.dim() == 1 and len(codes) % fmt.row_bytes == 0:
         codes = codes.view(-1, fmt.row_bytes)
     table = make_table(codes, fmt, dtype=dtype)
     if not codes.is_meta:
         table.check()
     return table
+
+
+def _format_from_state(spec: Tensor | None) -> AnyFormat:
+    if spec is None:
+        raise ValueError(f"it has no {FORMAT_KEY} beside it; load float weights before quantizing")
+    if spec.dtype != torch.uint8 or spec.dim() != 1:
+        raise ValueError(f"a format is 1-D uint8, got {dtype_name(spec.dtype)} {list(spec.shape)}")
+    return format_from_spec(bytes(spec.tolist()).decode())
 
 
 class QuantizedModule(nn.Module):
@@ -129,9 +134,7 @@ class QuantizedModule(nn.Module):
             missing_keys += [key for key in keys if key not in state_dict]
             return
         try:
-            if spec is None:
-                raise ValueError(f"{keys[1]} is missing; load float weights before quantizing")
-            table = table_from_state(codes.detach(), spec, self._layout.dtype)
+            table = table_from_codes(codes.detach(), _format_from_state(spec), self._layout.dtype)
             if not local_metadata.get("assign_to_params_buffers"):
                 table = table.with_data(table.data.to(self.table.device, copy=True))
             self.table = table

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from embpack.nn.base import QuantizedModule
+from embpack.nn.base import BUFFER, QuantizedModule
 from embpack.nn.modules import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear
 from embpack.tables import Table
 
@@ -16,6 +16,9 @@ _CLASSES: dict[ModuleKind, tuple[type[nn.Module], type[QuantizedModule]]] = {
     "bag": (nn.EmbeddingBag, QuantizedEmbeddingBag),
     "linear": (nn.Linear, QuantizedLinear),
 }
+
+# Users' own classes that read a 2-D `weight` as one of the kinds above; see ptq.register_wrapper.
+OTHER_KINDS: dict[type[nn.Module], ModuleKind] = {}
 
 
 def _is_transposed_linear(module: nn.Module) -> bool:
@@ -28,7 +31,9 @@ def module_kind(module: nn.Module) -> ModuleKind | None:
     for kind, (float_class, _) in _CLASSES.items():
         if isinstance(module, float_class):
             return kind
-    return "linear" if _is_transposed_linear(module) else None
+    if _is_transposed_linear(module):
+        return "linear"
+    return next((kind for other, kind in OTHER_KINDS.items() if isinstance(module, other)), None)
 
 
 def float_matrix(module: nn.Module) -> Tensor:
@@ -44,8 +49,9 @@ def _blank(subclass: type[nn.Module]) -> nn.Module:
 @cache
 def _quantized_class(subclass: type[nn.Module]) -> type[nn.Module]:
     """The quantized class goes beneath a subclass, whose `super().forward` then reaches it."""
-    for float_class, quantized in _CLASSES.values():
-        if subclass is float_class:
+    others = [(other, QuantizedModule) for other in OTHER_KINDS]
+    for float_class, quantized in [*_CLASSES.values(), *others]:
+        if subclass is float_class and float_class not in OTHER_KINDS:
             return quantized
         if issubclass(subclass, float_class):
             # Pickle finds classes by name, and this one has none to be found by.
@@ -57,14 +63,36 @@ def _quantized_class(subclass: type[nn.Module]) -> type[nn.Module]:
     return QuantizedLinear
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether a float module is a subclass that may compute something else with its weight."""
+    return any(
+        isinstance(module, float_class) and type(module).forward is not float_class.forward
+        for float_class, _ in _CLASSES.values()
+    )
+
+
+def obstacle_to_packing(module: nn.Module) -> str | None:
+    """Why no table can be the weight of this Embedding, EmbeddingBag or Linear, if none can."""
+    if isinstance(module, QuantizedModule):
+        return None
+    if getattr(module, "max_norm", None) is not None:
+        return "max_norm rewrites rows in place; renormalize them and set max_norm to None"
+    weight = module._parameters.get("weight")
+    if weight is None:
+        return "its weight is not a Parameter; remove any parametrization or pruning first"
+    if type(weight) is not nn.Parameter:
+        return f"its weight is a {type(weight).__name__}, not a plain Parameter"
+    if hasattr(module, BUFFER) or hasattr(module, "table") or hasattr(module, "_layout"):
+        return f"it has an attribute named table, {BUFFER} or _layout, which quantized modules use"
+    return None
+
+
 def check_packable(module: nn.Module, table: Table) -> None:
     """Raise unless `pack_module` would succeed."""
     if module_kind(module) is None:
         raise TypeError(f"{type(module).__name__} is not an Embedding, an EmbeddingBag or a Linear")
-    if not isinstance(module, QuantizedModule) and "weight" not in module._parameters:
-        raise ValueError("its weight is computed, as by a parametrization, and not a Parameter")
-    if getattr(module, "max_norm", None) is not None:
-        raise ValueError("max_norm rewrites rows in place, which a table cannot do")
+    if reason := obstacle_to_packing(module):
+        raise ValueError(reason)
     if float_matrix(module).shape != table.shape:
         raise ValueError(
             f"its weight is {list(float_matrix(module).shape)}, "

@@ -6,6 +6,7 @@ from torch import nn
 
 from embpack.nn import QuantizedModule, pack_module
 from embpack.nn.conversion import check_packable
+from embpack.surgery.adapters import FINISHERS
 from embpack.tables import Table
 
 
@@ -24,6 +25,8 @@ def swap_tables(model: nn.Module, tables: Mapping[str, Table]) -> None:
             raise type(error)(f"cannot give {name or 'the module'} a table: {error}") from None
     for name, table in tables.items():
         pack_module(modules[name], table)
+    for finish in FINISHERS:
+        finish(model)
 
 
 def packed_tables(model: nn.Module) -> dict[tuple[str, ...], Table]:

@@ -1,0 +1,125 @@
+"""`embpack quantize`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from embpack.cli.figures import say_results
+from embpack.cli.printing import note, quiet_libraries, say
+from embpack.sizes import format_bytes
+
+if TYPE_CHECKING:
+    from embpack.api.workflow import Job, Outcome
+
+
+def _option(metavar: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+def _group_size(text: str | None) -> Any:
+    if text is None or text == "row":
+        return text
+    if not text.isdecimal():
+        raise ValueError(f'--group-size is a number of columns or "row", got {text!r}')
+    return int(text)
+
+
+def _tiers(text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    widths = text.replace(",", " ").split()
+    if not all(width.isdecimal() for width in widths):
+        raise ValueError(f"--tiers is a list of bit widths such as 2,4,8, got {text!r}")
+    return tuple(map(int, widths))
+
+
+def _say_summary(job: "Job", outcome: "Outcome") -> None:
+    from embpack import kernels
+    from embpack.formats.targets import targets_taking
+    from embpack.surgery import packed_tables
+
+    tables = packed_tables(outcome.opened.model).values()
+    size = sum(file.stat().st_size for file in job.output.rglob("*.safetensors"))
+    targets = targets_taking([(table.format, table.data) for table in tables])
+    say(f"\n{outcome.report}")
+    say(f"Saved: {job.output} ({format_bytes(size)} of weights)")
+    say(f"Kernels: {kernels.instruction_set()}")
+    say(f"Export targets: {', '.join(targets) or 'none in this format; --target NAME picks one'}")
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
+    output: Annotated[Path, _option("DIR", "Where to save the result.", "--output", "-o")],
+    budget: Annotated[
+        float | None,
+        _option("BITS", "Adaptive: the most bits a weight, 1.25 to 8.5. The default is 4.25."),
+    ] = None,
+    tiers: Annotated[
+        str | None, _option("LIST", "Adaptive: the bit widths to use, such as 2,4,8.")
+    ] = None,
+    bits: Annotated[int | None, _option("N", "Packed: 2, 3, 4, 6 or 8 bits for every row.")] = None,
+    group_size: Annotated[
+        str | None, _option("N|row", "Packed: how many columns share a scale.")
+    ] = None,
+    grid: Annotated[
+        str | None, _option("NAME", "Packed: symmetric, offset, zero_point or centered.")
+    ] = None,
+    method: Annotated[
+        str | None, _option("NAME", "Packed: minmax, search, or calibrated (a head's default).")
+    ] = None,
+    scale_dtype: Annotated[str | None, _option("TYPE", "float16, bfloat16 or float32.")] = None,
+    target: Annotated[
+        str | None,
+        _option("NAME", "Keep to what onnx, qnn, executorch, circle, gguf, acc or fbgemm takes."),
+    ] = None,
+    calibration: Annotated[
+        Path | None, _option("FILE", "UTF-8 text to calibrate on, beside the model's own samples.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, _option("GLOB", "Quantize these modules and no others. Repeatable.")
+    ] = None,
+    skip: Annotated[list[str] | None, _option("GLOB", "Leave these modules. Repeatable.")] = None,
+    tokenizer: Annotated[
+        str | None, _option("NAME", "A hub name, folder or file, if MODEL has no tokenizer.")
+    ] = None,
+    params: Annotated[
+        Path | None, _option("FILE", "The params.json of a Meta-style checkpoint.")
+    ] = None,
+    seed: Annotated[int, _option("N", "The same seed gives the same tables.")] = 0,
+    force: Annotated[bool, typer.Option("--force", help="Replace the model in DIR.")] = False,
+) -> None:
+    """Quantize a model's embedding tables, save it, and show what that cost in quality."""
+    from embpack.quantizers import Settings
+
+    given: dict[str, Any] = {"grid": grid, "method": method, "scale_dtype": scale_dtype}
+    settings = Settings(
+        bits=bits,
+        group_size=_group_size(group_size),
+        budget=budget,
+        tiers=_tiers(tiers),
+        target=target,
+        seed=seed,
+        **given,
+    )
+
+    from embpack.api import workflow
+
+    quiet_libraries()
+    job = workflow.Job(
+        model=model,
+        output=output,
+        settings=settings,
+        progress=note,
+        calibration=calibration,
+        only=only or (),
+        skip=skip or (),
+        force=force,
+        tokenizer=tokenizer,
+        params=params,
+    )
+    quantizer: workflow.Quantizer = workflow.quantize_tables
+    outcome = workflow.run_job(job, quantizer)
+    results = workflow.measure(job, outcome)
+    _say_summary(job, outcome)
+    say_results(results)

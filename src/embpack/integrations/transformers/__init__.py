@@ -1,0 +1,1 @@
+"""transformers models: which tables they have, calibrating them, saving and loading them."""

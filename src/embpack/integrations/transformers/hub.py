@@ -1,0 +1,108 @@
+"""Finds a model's files, in a folder or on the hub, and opens them without running their code."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_TOKENIZER_FILES = (
+    "tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt",
+    "tokenizer.model", "spiece.model", "sentencepiece.bpe.model",
+)  # fmt: skip
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def find_file(name: str, file: str) -> Path | None:
+    """A file of a folder or of a hub model, if it has one."""
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id
+    from transformers.utils import cached_file
+
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    if Path(name).exists():
+        raise ValueError(f"{name} is a file; a model is a folder or a hub name")
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        raise FileNotFoundError(f"no such model folder: {name}") from None
+    try:
+        found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    except OSError as error:
+        raise FileNotFoundError(
+            f"found no model {name}, as a folder or on the hub: {_first_line(error)}"
+        ) from None
+    return None if found is None else Path(found)
+
+
+def load_config(name: str) -> Any:
+    from transformers import AutoConfig
+
+    if find_file(name, "config.json") is None:
+        cause = "" if Path(name).is_dir() else ", as a folder or on the hub"
+        raise FileNotFoundError(f"found no model {name}{cause}: there is no config.json")
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # a wrong field raises whatever its validator likes
+        raise ValueError(f"cannot read the config.json of {name}: {_first_line(error)}") from None
+
+
+def model_class(config: Any) -> Any:
+    """The class that the model was saved from, so that its head is kept."""
+    import transformers
+
+    architecture = (config.architectures or [""])[0]
+    saved = getattr(transformers, architecture, None)
+    if isinstance(saved, type) and issubclass(saved, transformers.PreTrainedModel):
+        return saved
+    # An old or a user's class. The config knows which stock class has the same kind of head.
+    if getattr(config, "is_encoder_decoder", False):
+        heads = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    elif architecture.endswith("MaskedLM"):
+        heads = transformers.MODEL_FOR_MASKED_LM_MAPPING
+    elif architecture.endswith(("CausalLM", "LMHeadModel")):
+        heads = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    else:
+        heads = {}
+    return heads.get(type(config)) or transformers.AutoModel
+
+
+def load_model(name: str, dtype: torch.dtype | None = None) -> Any:
+    """A float or quantized model, with no weight left random."""
+    from safetensors import SafetensorError
+
+    config = load_config(name)
+    try:
+        model, loading = model_class(config).from_pretrained(
+            name,
+            config=config,
+            dtype=dtype or "auto",
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # refused below, with the names
+            output_loading_info=True,
+        )
+    except SafetensorError as error:
+        raise ValueError(f"a weights file of {name} is truncated or damaged: {error}") from None
+    for key, stored, expected in sorted(loading["mismatched_keys"]):
+        raise ValueError(f"{name}: {key} is {list(stored)}, but config.json gives {list(expected)}")
+    # Sentence encoders are often published without the pooler, which they do not use.
+    if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
+        raise ValueError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
+    return model
+
+
+def load_tokenizer(name: str) -> Any:
+    """None where there is none. transformers would make up an empty one."""
+    from transformers import AutoTokenizer
+
+    if not any(find_file(name, file) for file in _TOKENIZER_FILES):
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except ImportError:
+        raise
+    except Exception as error:  # tokenizers raises plain Exception for a damaged file
+        raise ValueError(f"cannot read the tokenizer of {name}: {_first_line(error)}") from None

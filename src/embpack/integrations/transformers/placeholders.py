@@ -1,0 +1,128 @@
+"""Gets stored tables into a model while `from_pretrained` loads the rest.
+
+transformers initializes, ties and places weights as Parameters. So during the load each table's
+mapped bytes stand in as a Parameter that its loader does not see, and the swap comes afterwards.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from embpack.nn import float_matrix
+from embpack.nn.conversion import check_packable
+from embpack.ptq.state import restore
+from embpack.storage.manifest import Stored, weight_key
+from embpack.surgery import swap_tables
+from embpack.tables import Table
+
+
+def _renamer(model: Any) -> Callable[[str], str | None]:
+    """From a stored key to this model's, which may lack a head, have one, or be a newer layout."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    state, prefix = model.state_dict(), model.base_model_prefix
+    rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
+
+    def rename(key: str) -> str | None:
+        keys = (rename_source_key(key, used, [], prefix, state)[0] for used in ([], rules))
+        return next((renamed for renamed in keys if renamed in state), None)
+
+    return rename
+
+
+def _tables_by_key(model: Any, stored: Stored) -> dict[str, Table]:
+    rename = _renamer(model)
+    tables = {
+        key: table
+        for names, table in stored.tables.items()
+        for name in names
+        if (key := rename(weight_key(name))) is not None
+    }
+    # A head that the saved model did not have is tied as this class ties it.
+    floats = set(map(rename, stored.tensors))
+    for pair in model.all_tied_weights_keys.items():
+        for key, other in (pair, pair[::-1]):
+            if other in tables and key not in tables and key not in floats:
+                tables[key] = tables[other]
+    return tables
+
+
+def forget_ties(model: Any, modules: set[nn.Module]) -> None:
+    """Stop transformers from tying these modules' weights as Parameters."""
+    for owner in model.modules():
+        ties = getattr(owner, "all_tied_weights_keys", None) or {}
+        keys = {
+            weight_key(name)
+            for name, module in (owner.named_modules(remove_duplicate=False) if ties else ())
+            if module in modules
+        }
+        kept = {target: source for target, source in ties.items() if not {target, source} & keys}
+        if kept != ties:
+            owner.all_tied_weights_keys, owner._tied_weights_keys = kept, dict(kept)
+
+
+def _hide_weight(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    del state[prefix + "weight"]
+
+
+class Placeholders:
+    def __init__(self, model: Any, stored: Stored) -> None:
+        tables = _tables_by_key(model, stored)
+        self._tables = {key.removesuffix(".weight"): table for key, table in tables.items()}
+        self._ptq, self._rename = stored.manifest.ptq, _renamer(model)
+        self._weights = {}
+        for name, table in self._tables.items():
+            module = model.get_submodule(name)
+            try:
+                check_packable(module, table)
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"{name} does not fit its stored table: {error}") from None
+            self._weights[module] = module.weight
+        forget_ties(model, set(self._weights))
+        self._hooks = [
+            module.register_state_dict_post_hook(_hide_weight) for module in self._weights
+        ]
+        stand_ins = {table: nn.Parameter(table.data, False) for table in self._tables.values()}
+        for name, table in self._tables.items():
+            stand_ins[table]._is_hf_initialized = True  # type: ignore[attr-defined]
+            model.get_submodule(name).weight = stand_ins[table]
+        keys = [weight_key(names[0]) for names in stored.tables]
+        model._keys_to_ignore_on_load_unexpected = {
+            *(model._keys_to_ignore_on_load_unexpected or ()),
+            *(f"^{re.escape(key)}$" for key in (*keys, *tables)),
+        }
+
+    def swap(self, model: Any) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        devices = {module: self._device_of(model, module) for module in self._weights}
+        for module, weight in self._weights.items():
+            module.weight = weight  # still on the meta device, and in the type that was asked for
+        placed: dict[tuple[Table, torch.device], Table] = {}
+        tables = {}
+        for name, table in self._tables.items():
+            module = model.get_submodule(name)
+            device = devices[module]
+            if (table, device) not in placed:
+                placed[table, device] = table.to(device, float_matrix(module).dtype)
+            tables[name] = placed[table, device]
+        swap_tables(model, tables)
+        restore(model, self._ptq, self._module_name)
+
+    def _module_name(self, stored: str) -> str | None:
+        key = self._rename(weight_key(stored))
+        return key and key.removesuffix(".weight")
+
+    @staticmethod
+    def _device_of(model: Any, module: Any) -> torch.device:
+        if not hasattr(model, "hf_device_map"):
+            return next(p.device for p in model.parameters() if p.is_floating_point())
+        if module.weight.is_meta:
+            raise ValueError(
+                "a quantized table cannot be offloaded: give it a device in device_map"
+            )
+        return module.weight.device

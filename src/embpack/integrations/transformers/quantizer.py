@@ -1,0 +1,117 @@
+"""Registers embpack as a quantization method, for `from_pretrained` and `save_pretrained`.
+
+This module is imported while transformers is still importing its models' base class.
+"""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from embpack.integrations.transformers import blocks as blocks  # registers what ptq may assume
+from embpack.integrations.transformers.placeholders import Placeholders, forget_ties
+from embpack.integrations.transformers.structure import (
+    is_transformers_model,
+    outermost_models,
+    token_tables,
+)
+from embpack.nn import QuantizedModule
+from embpack.storage.manifest import FORMAT_VERSION, check_version, read_stored
+from embpack.storage.modules import stored_state
+from embpack.surgery import FINISHERS, SELECTORS
+
+METHOD = "embpack"
+
+
+@register_quantization_config(METHOD)
+class EmbpackConfig(QuantizationConfigMixin):
+    """The `quantization_config` of config.json. The tables' formats are in the weights file."""
+
+    def __init__(
+        self,
+        *,
+        format_version: int = FORMAT_VERSION,
+        source: str | None = None,
+        source_params: str | None = None,
+        **_: Any,
+    ) -> None:
+        self.quant_method = METHOD
+        self.format_version = format_version
+        self.source = source  # the float model that this one was made from
+        self.source_params = source_params  # its params.json, if it is a Meta-style checkpoint
+
+
+@register_quantizer(METHOD)
+class EmbpackQuantizer(HfQuantizer):
+    requires_calibration = True  # from_pretrained only loads; quantize_model quantizes
+    is_trainable = True  # adapters and the float layers train; tables are frozen
+    is_compileable = True
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        files = options.get("checkpoint_files")
+        if not files:
+            raise ValueError("an embpack model loads from its folder, and not from a state_dict")
+        check_version(
+            self.quantization_config.format_version, Path(files[0]).parent / "config.json"
+        )
+        stored = read_stored(files)
+        try:
+            self._placeholders = Placeholders(model, stored)
+        except ValueError as error:
+            raise ValueError(f"{files[0]} disagrees with config.json: {error}") from None
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        vars(self).pop("_placeholders").swap(model)
+        model.is_quantized = False  # it would make transformers refuse half() and float()
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter will be saved
+            return model.state_dict(), {}
+        model._weight_conversions = []  # keys must stay the module names that the metadata lists
+        model.config.quantization_config = self.quantization_config
+        return stored_state(model, model.state_dict())
+
+
+def _origin(model: Any) -> EmbpackConfig:
+    name = model.name_or_path or None
+    return EmbpackConfig(
+        source=str(Path(name).resolve()) if name and Path(name).exists() else name,
+        source_params=getattr(model, "checkpoint_params", None),
+    )
+
+
+def _mark(model: Any) -> None:
+    """Make `save_pretrained` write our format. The config is copied: another model may share it."""
+    quantizer = getattr(model, "hf_quantizer", None) or EmbpackQuantizer(_origin(model))
+    if not isinstance(quantizer, EmbpackQuantizer):
+        return
+    shared, own = model.config, copy.copy(model.config)
+    own.quantization_config = quantizer.quantization_config
+    for module in model.modules():
+        if vars(module).get("config") is shared:
+            module.config = own
+        if is_transformers_model(module) and _quantized_modules(module):
+            module.hf_quantizer = quantizer
+
+
+def _quantized_modules(model: nn.Module) -> set[nn.Module]:
+    return {module for module in model.modules() if isinstance(module, QuantizedModule)}
+
+
+def _finish(module: nn.Module) -> None:
+    for model in outermost_models(module):
+        if quantized := _quantized_modules(model):
+            forget_ties(model, quantized)
+            _mark(model)
+
+
+SELECTORS.append(token_tables)
+FINISHERS.append(_finish)

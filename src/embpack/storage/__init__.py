@@ -1,0 +1,25 @@
+"""Tables and models in safetensors files: versioned, written atomically, checked, mapped."""
+
+from embpack.storage.atomic import check_output, staged_file, staged_folder
+from embpack.storage.header import Entry, Header, map_tensors, read_header
+from embpack.storage.manifest import FORMAT_VERSION, table_file_metadata
+from embpack.storage.modules import MODEL_FILE, load_module, save_module
+from embpack.storage.tables import TABLES_FILE, load_tables, save_tables
+
+__all__ = [
+    "FORMAT_VERSION",
+    "MODEL_FILE",
+    "TABLES_FILE",
+    "Entry",
+    "Header",
+    "check_output",
+    "load_module",
+    "load_tables",
+    "map_tensors",
+    "read_header",
+    "save_module",
+    "save_tables",
+    "staged_file",
+    "staged_folder",
+    "table_file_metadata",
+]

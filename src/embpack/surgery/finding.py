@@ -1,0 +1,163 @@
+"""Finds a model's tables, and the modules that share each."""
+
+import copy
+import inspect
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from embpack.formats import Format
+from embpack.nn import QuantizedModule, float_matrix, module_kind, pack_module
+from embpack.nn.conversion import ModuleKind, has_own_forward, obstacle_to_packing
+from embpack.surgery.adapters import SELECTORS
+from embpack.tables import PackedTable
+
+LEAST_WEIGHTS = 4096
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Group:
+    """One weight and every module that could run on it as a table. Lookups come before heads."""
+
+    names: tuple[str, ...]
+    modules: tuple[nn.Module, ...]  # one for each name; a module may have several names
+    other_users: tuple[str, ...] = ()  # parameters and buffers that are this same tensor
+
+    @property
+    def name(self) -> str:
+        """For messages: the first name, or the class of a model that is itself the table."""
+        return self.names[0] or type(self.modules[0]).__name__
+
+    @property
+    def weight(self) -> Tensor:
+        """`[rows, width]`, whichever way the module keeps it."""
+        return float_matrix(self.modules[0])
+
+    @property
+    def kinds(self) -> frozenset[ModuleKind]:
+        return frozenset(filter(None, map(module_kind, self.modules)))
+
+    @property
+    def is_looked_up(self) -> bool:
+        return self.kinds != {"linear"}
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.modules[0], QuantizedModule)
+
+
+def _identity(tensor: Tensor) -> Hashable:
+    """Two Parameters over the same memory are tied too."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_sparse or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _weight_identity(module: nn.Module) -> Hashable:
+    if isinstance(module, QuantizedModule):
+        return id(module.table.data)
+    weight = module._parameters.get("weight")
+    return id(module) if weight is None else _identity(weight)
+
+
+def find_groups(model: nn.Module) -> list[Group]:
+    """Every Embedding, EmbeddingBag and Linear, float or quantized, grouped by weight."""
+    users: dict[Hashable, list[tuple[str, nn.Module]]] = {}
+    others: dict[Hashable, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        kind = module_kind(module)
+        if kind is not None:
+            users.setdefault(_weight_identity(module), []).append((name, module))
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and not (kind and key == "weight"):
+                others.setdefault(_identity(tensor), []).append(f"{name}.{key}".lstrip("."))
+    groups = []
+    for identity, found in users.items():
+        names, modules = zip(
+            *sorted(found, key=lambda user: module_kind(user[1]) == "linear"), strict=True
+        )
+        shared = tuple(others.get(identity, ()))
+        groups.append(Group(names=names, modules=modules, other_users=shared))
+    return groups
+
+
+def default_choices(model: nn.Module) -> dict[nn.Module, bool]:
+    """For each module inside a model that an integration knows: is it quantized by default?"""
+    choices: dict[nn.Module, bool] = {}
+    for module in model.modules():
+        for select in SELECTORS:
+            if (selected := select(module)) is not None:
+                choices = dict.fromkeys(module.modules(), False) | choices
+                choices |= dict.fromkeys(selected, True)
+    return choices
+
+
+def why_not_by_default(group: Group, choices: dict[nn.Module, bool]) -> str | None:
+    known = [choices[module] for module in group.modules if module in choices]
+    if known:
+        return None if any(known) else "not a token table"
+    if not group.is_looked_up:
+        return "a Linear that is tied to no table"
+    weight = group.modules[0]._parameters.get("weight")
+    if weight is not None and weight.numel() < LEAST_WEIGHTS:
+        return f"fewer than {LEAST_WEIGHTS:,} weights"
+    return None
+
+
+def obstacle(group: Group) -> str | None:
+    """Why this weight cannot become a table, if it cannot."""
+    if group.is_quantized:
+        return "already quantized"
+    if reason := next(filter(None, map(obstacle_to_packing, group.modules)), None):
+        return reason
+    if group.other_users:
+        return f"{group.other_users[0]} is the same tensor, and would keep the float copy"
+    if any(float_matrix(module).stride() != group.weight.stride() for module in group.modules):
+        return "its modules read it in different orientations"
+    return None
+
+
+class _WholeTableReadError(Exception):
+    pass
+
+
+class _TrialTable(PackedTable):
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        raise _WholeTableReadError
+
+
+def _try_forward(module: nn.Module) -> None:
+    """Run a subclass's forward on a table of zeros, in a copy that the module does not feel."""
+    weight = float_matrix(module)
+    rows, width = weight.shape
+    fmt = Format(bits=1, group_size="row", grid="centered", scale_dtype=torch.float16, width=width)
+    zeros = weight.new_zeros(rows, fmt.row_bytes, dtype=torch.uint8)
+    trial = copy.copy(module)
+    trial._parameters = dict(module._parameters)
+    trial._buffers, trial._modules = copy.deepcopy((module._buffers, module._modules))
+    pack_module(trial, _TrialTable(zeros, fmt, dtype=weight.dtype))
+    ids = weight.new_zeros(1, 2, dtype=torch.int64)
+    operand = weight.new_zeros(1, 2, width) if module_kind(module) == "linear" else ids
+    forward = type(trial).forward.__get__(trial)
+    required = [
+        parameter
+        for parameter in inspect.signature(forward).parameters.values()
+        if parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL
+    ]
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        forward(*(operand.clone() for _ in range(max(1, len(required)))))
+
+
+def forward_obstacle(group: Group) -> str | None:
+    """Why a subclass's own `forward` would not work on a table, if it would not."""
+    for module in filter(has_own_forward, dict.fromkeys(group.modules)):
+        forward = f"{type(module).__name__}.forward"
+        try:
+            _try_forward(module)
+        except _WholeTableReadError:
+            return f"{forward} reads the whole weight, which would decode the table on every call"
+        except Exception as error:  # it is the user's code, and may raise anything
+            return f"{forward} does not run on a table ({type(error).__name__}: {error})"
+    return None
