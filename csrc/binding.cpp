@@ -98,10 +98,10 @@ NB_MODULE(_core, module) {
       .def_static("packed", [](int bits, int group, Grid grid, Type scale_type, int width) {
         return Format(Layout(bits, group, grid, scale_type, width));
       })
-      .def_static("adaptive", [](int width, std::array<i64, kTiers> counts, int rank, Type scale_type) {
+      .def_static("adaptive", [](int width, std::array<i64, kTiers> counts, Type scale_type) {
         i64 tier_rows[kTiers];
         std::copy(counts.begin(), counts.end(), tier_rows);
-        return Format(width, tier_rows, rank, scale_type);
+        return Format(width, tier_rows, scale_type);
       });
 
   const auto given = nb::arg();

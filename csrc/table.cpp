@@ -39,9 +39,8 @@ Layout::Layout(int bits, int group, Grid grid, Type scale_type, int width)
 
 Format::Format(const Layout& packed) : adaptive(false), width(packed.width) { layouts[0] = packed; }
 
-Format::Format(int width, const i64 (&rows)[kTiers], int rank, Type scale_type)
-    : adaptive(true), width(width), rank(rank) {
-  require(rank >= 0 && rank <= kMaxRank, "unsupported rank");
+Format::Format(int width, const i64 (&rows)[kTiers], Type scale_type)
+    : adaptive(true), width(width) {
   for (int tier = 0; tier < kTiers; ++tier) {
     require(rows[tier] >= 0 && rows[tier] <= i64{1} << 36, "unsupported number of rows");
     tier_rows[tier] = rows[tier];
@@ -56,7 +55,7 @@ void find_sections(Table& table, Array bytes) {
   const Format& format = table.format;
   table.rows = 0;
   for (i64 count : format.tier_rows) table.rows += count;
-  const i64 vectors = 3 + 2 * format.rank, vector_bytes = i64{4} * format.width;
+  const i64 vectors = kTransformVectors, vector_bytes = i64{4} * format.width;
   const i64 transform_at = ceil_div(table.rows, 1 << kPlaceBits) * kTiers * 8;
   const i64 map_at = transform_at + vectors * vector_bytes;
   i64 tier_at[kTiers] = {}, end = map_at + 2 * table.rows;

@@ -17,9 +17,9 @@ using u64 = std::uint64_t;
 enum class Type { absent, u8, i32, i64, f16, bf16, f32 };
 enum class Grid { offset, zero_point, symmetric, centered };
 enum class Mode { sum, mean, max };
+enum TransformVector { kMean, kGain, kSigns, kTransformVectors };
 
 constexpr int kMaxWidth = 1 << 20;
-constexpr int kMaxRank = 64;
 constexpr int kTiers = 8;
 constexpr int kTierBits[kTiers] = {0, 1, 2, 3, 4, 5, 6, 8};
 constexpr int kPlaceBits = 13;  // of a map entry; the rest is the tier
@@ -84,10 +84,10 @@ struct Layout {
 // A packed table has one layout, at index 0. An adaptive one has a layout for each tier.
 struct Format {
   explicit Format(const Layout& packed);
-  Format(int width, const i64 (&tier_rows)[kTiers], int rank, Type scale_type);
+  Format(int width, const i64 (&tier_rows)[kTiers], Type scale_type);
 
   bool adaptive;
-  int width, rank = 0;
+  int width;
   Layout layouts[kTiers] = {};
   i64 tier_rows[kTiers] = {};
 };
@@ -103,8 +103,8 @@ struct Table {
   INLINE const u8* row(int tier, i64 slot) const {
     return readable(tiers[tier] + slot * format.layouts[tier].row_bytes);
   }
-  // Mean, gain, signs, the probes, then the directions: each aligned and padded with zeros.
-  INLINE const float* transform(int vector) const {
+  // Aligned, and padded with zeros.
+  INLINE const float* transform(TransformVector vector) const {
     return transform_copy.as<float>() + vector * round_up(format.width, 16);
   }
 

@@ -1,8 +1,6 @@
 // An adaptive table's transform. formats/transform.py defines it.
 #pragma once
 
-enum TransformVector { kMean, kGain, kSigns, kProbes };
-
 template <int Distance = 1>
 INLINE Floats hadamard_in_vector(Floats v) {
   const Floats sign = (lane_numbers() & Distance) ? splat(-1) : splat(1);
@@ -51,11 +49,10 @@ void hadamard(float* values, int size) {
   if (done < size) hadamard_pass<2, false>(values, size, done, norm);
 }
 
-// Its rows are aligned and padded to whole vectors, with finite values.
+// Its rows are aligned and padded to whole vectors.
 class Transform {
  public:
-  explicit Transform(const Table& table)
-      : table_(table), width_(table.format.width), rank_(table.format.rank) {
+  explicit Transform(const Table& table) : table_(table), width_(table.format.width) {
     leading_ = 1 << (31 - __builtin_clz(width_));
     trailing_ = width_ > leading_ ? 2 : 0;
     while (trailing_ && trailing_ < min(leading_, 2 * (width_ - leading_))) trailing_ *= 2;
@@ -64,60 +61,34 @@ class Transform {
   // Emits the row that `coded` stands for, with `means` times the mean. Overwrites `coded`.
   template <class Emit>
   INLINE void restore(float* coded, float means, Emit emit) const {
-    Floats shares[kMaxRank];
-    dots(coded, kProbes, shares);
     hadamard(coded, leading_);
     multiply(coded, kSigns);
     hadamard(coded + width_ - trailing_, trailing_);
     const float *mean = table_.transform(kMean), *gain = table_.transform(kGain);
-    const float* directions = table_.transform(kProbes + rank_);
-    for (int column = 0, width = width_; column < width; column += kLanes) {
-      const Floats row = fma(load<Floats>(coded + column), load<Floats>(gain + column),
-                             load<Floats>(mean + column) * means);
-      emit(column, add_shares(row, shares, directions + column));
-    }
+    for (int column = 0, width = width_; column < width; column += kLanes)
+      emit(column, fma(load<Floats>(coded + column), load<Floats>(gain + column),
+                       load<Floats>(mean + column) * means));
   }
 
   // Turns an input into the one for the coded rows, and returns its product with the mean.
   float project(float* x) const {
-    const float shift = dot(x, kMean)[0];
-    Floats shares[kMaxRank];
-    dots(x, kProbes + rank_, shares);
+    Floats shift{};
+    for (int column = 0; column < width_; column += kLanes)
+      shift = fma(load<Floats>(x + column), load<Floats>(table_.transform(kMean) + column), shift);
     multiply(x, kGain);
     hadamard(x + width_ - trailing_, trailing_);
     multiply(x, kSigns);
     hadamard(x, leading_);
-    const float* probes = table_.transform(kProbes);
-    for (int column = 0; rank_ && column < width_; column += kLanes)
-      store(x + column, add_shares(load<Floats>(x + column), shares, probes + column));
-    return shift;
+    return reduce(shift, add)[0];
   }
 
  private:
-  INLINE Floats dot(const float* row, int vector) const {
-    const float* other = table_.transform(vector);
-    Floats sum{};
-    for (int column = 0; column < width_; column += kLanes)
-      sum = fma(load<Floats>(row + column), load<Floats>(other + column), sum);
-    return reduce(sum, add);
-  }
-
-  INLINE void dots(const float* row, int first_vector, Floats* shares) const {
-    for (int k = 0; k < rank_; ++k) shares[k] = dot(row, first_vector + k);
-  }
-
-  INLINE Floats add_shares(Floats v, const Floats* shares, const float* vectors) const {
-    const i64 stride = round_up(width_, 16);
-    for (int k = 0; k < rank_; ++k) v = fma(shares[k], load<Floats>(vectors + k * stride), v);
-    return v;
-  }
-
-  INLINE void multiply(float* row, int vector) const {
+  INLINE void multiply(float* row, TransformVector vector) const {
     const float* factors = table_.transform(vector);
     for (int column = 0, width = width_; column < width; column += kLanes)
       store(row + column, load<Floats>(row + column) * load<Floats>(factors + column));
   }
 
   const Table& table_;
-  int width_, rank_, leading_, trailing_;
+  int width_, leading_, trailing_;
 };

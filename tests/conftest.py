@@ -6,6 +6,10 @@ import torch
 
 from embpack import kernels
 
+# Triton reads this when it is first imported, which torch may do for any test.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

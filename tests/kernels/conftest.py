@@ -35,17 +35,11 @@ def random_packed(pick, rows, **fixed):
 
 
 def random_adaptive(pick, rows, width=None):
-    width, rank = width or pick.choice(WIDTHS), pick.choice([0, 1, 4, 7])
+    width = width or pick.choice(WIDTHS)
     scale_dtype = pick.choice(list(SCALE_DTYPES.values()))
     row_bits = torch.tensor(pick.choices(pick.sample(TIER_BITS, pick.randint(1, 8)), k=rows))
-    transform = Transform(
-        torch.randn(width),
-        torch.randn(width),
-        torch.randn(width).sign(),
-        torch.randn(rank, width) / width**0.5,
-        torch.randn(rank, width) / width**0.5,
-    )
-    fmt = AdaptiveFormat(width=width, tier_rows=(0,) * 8, rank=rank, scale_dtype=scale_dtype)
+    transform = Transform(torch.randn(width), torch.randn(width), torch.randn(width).sign())
+    fmt = AdaptiveFormat(width=width, tier_rows=(0,) * 8, scale_dtype=scale_dtype)
     packed = {
         bits: random_rows(int((row_bits == bits).sum()), fmt.tier_format(bits))
         for bits in TIER_BITS[1:]

@@ -16,7 +16,6 @@ TIER_BITS = (0, 1, 2, 3, 4, 5, 6, 8)
 # A row's 16-bit map entry is its tier, then its place among that tier's rows of its block.
 PLACE_BITS = 13
 BLOCK_ROWS = 1 << PLACE_BITS
-MAX_RANK = 64
 MAX_ROWS = 2**36
 
 
@@ -35,7 +34,6 @@ class AdaptiveFormat:
 
     width: int
     tier_rows: tuple[int, ...]  # how many rows have each of TIER_BITS
-    rank: int
     scale_dtype: torch.dtype
 
     def __post_init__(self) -> None:
@@ -43,7 +41,6 @@ class AdaptiveFormat:
             raise ValueError(f"tier_rows must be {len(TIER_BITS)} counts, got {self.tier_rows!r}")
         for count in self.tier_rows:
             check_count("a tier's row count", count, 0, MAX_ROWS)
-        check_count("rank", self.rank, 0, MAX_RANK)
         self.tier_format(1)  # checks the width and the scale type
 
     @property
@@ -69,7 +66,7 @@ class AdaptiveFormat:
         """Where each section lies. Tiers go by their bit width."""
         sizes: dict[str | int, int] = {
             "starts": -(-self.rows // BLOCK_ROWS) * len(TIER_BITS) * 8,
-            "transform": (3 + 2 * self.rank) * self.width * 4,
+            "transform": len(Transform._fields) * self.width * 4,
             "map": self.rows * 2,
         }
         for bits, rows in self.tiers.items():
@@ -102,7 +99,7 @@ class AdaptiveFormat:
 
     def read_transform(self, data: Tensor) -> Transform:
         vectors = from_bytes(data[self.sections["transform"]], torch.float32)
-        return Transform.from_vectors(vectors.view(-1, self.width))
+        return Transform(*vectors.view(-1, self.width))
 
     def read_tiers(self, data: Tensor) -> dict[int, Tensor]:
         """Views of each stored tier's packed rows, by bit width."""
@@ -125,7 +122,7 @@ class AdaptiveFormat:
         counts = torch.stack([count for _, count in blocks]) if blocks else tiers.new_zeros(0, 8)
         pieces = [
             as_bytes((counts.cumsum(0) - counts).long()),
-            as_bytes(transform.vectors().float()),
+            as_bytes(torch.stack(transform).float()),
             *(entries for entries, _ in blocks),
             *(packed[bits] for bits in self.tiers if bits),
         ]

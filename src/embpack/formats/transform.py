@@ -1,7 +1,7 @@
 """The map between an adaptive table's coded rows and the rows that they stand for."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,45 +50,25 @@ def unrotate(rows: Tensor, signs: Tensor) -> Tensor:
     return _mix(_mix(rows, 0, leading) * signs, width - trailing, trailing)
 
 
-@dataclass(frozen=True)
-class Transform:
-    """`row = mean + gain * unrotate(coded, signs) + (coded @ probes.T) @ directions`.
+class Transform(NamedTuple):
+    """`row = mean + gain * unrotate(coded, signs)`, with three float32 vectors of the row's width.
 
-    The rotation makes every row look Gaussian, so that one scale serves it. The gain and the
-    low-rank term restore columns and directions that were shrunk or stretched before coding.
+    The rotation makes every row look Gaussian, so that one scale serves it. The gain undoes a
+    scaling of the columns, which moves error away from those that a head's inputs magnify.
     """
 
-    mean: Tensor  # float32 [width], as are gain and signs
+    mean: Tensor
     gain: Tensor
     signs: Tensor
-    probes: Tensor  # float32 [rank, width], as are the directions
-    directions: Tensor
-
-    @classmethod
-    def from_vectors(cls, vectors: Tensor) -> "Transform":
-        rank = (len(vectors) - 3) // 2
-        return cls(vectors[0], vectors[1], vectors[2], vectors[3 : 3 + rank], vectors[3 + rank :])
-
-    @property
-    def rank(self) -> int:
-        return len(self.probes)
-
-    def vectors(self) -> Tensor:
-        """Every field, stacked in the stored order."""
-        return torch.vstack([self.mean, self.gain, self.signs, self.probes, self.directions])
 
     def restore(self, coded: Tensor) -> Tensor:
         """Rows from coded rows, without the mean. Linear, so it commutes with pooling."""
-        return self.gain * unrotate(coded, self.signs) + coded @ self.probes.T @ self.directions
+        return self.gain * unrotate(coded, self.signs)
 
     def project(self, x: Tensor) -> Tensor:
         """The transpose of `restore`: `project(x) @ coded.T == x @ restore(coded).T`."""
-        return rotate(x * self.gain, self.signs) + x @ self.directions.T @ self.probes
+        return rotate(x * self.gain, self.signs)
 
     def code(self, rows: Tensor) -> Tensor:
         """The coded rows for which `mean + restore(coded)` is `rows`."""
-        coded = rotate((rows - self.mean) / self.gain, self.signs)
-        # The Woodbury identity inverts the low-rank term with a rank-by-rank solve.
-        directions = rotate(self.directions / self.gain, self.signs)
-        core = torch.eye(self.rank, device=rows.device) + directions @ self.probes.T
-        return coded - coded @ self.probes.T @ torch.linalg.solve(core, directions)
+        return rotate((rows - self.mean) / self.gain, self.signs)

@@ -3,6 +3,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
 from torch import Tensor
@@ -60,8 +63,15 @@ def exact_activations(enabled: bool = True) -> Iterator[None]:
         cpu.exact = previous
 
 
+@cache
+def _cuda_backend() -> ModuleType:
+    return import_module("embpack.kernels.triton") if find_spec("triton") else reference
+
+
 def backend_for(data: Tensor) -> ModuleType:
-    return _cpu_backend if data.is_cpu else reference
+    if data.is_cpu:
+        return _cpu_backend
+    return _cuda_backend() if data.is_cuda else reference
 
 
 if forced := os.environ.get("EMBPACK_ISA"):

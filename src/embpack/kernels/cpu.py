@@ -25,7 +25,7 @@ def _native(spec: str) -> Any:
     fmt = format_from_spec(spec)
     scale_type = _core.ScaleType[dtype_name(fmt.scale_dtype)]
     if isinstance(fmt, AdaptiveFormat):
-        return _core.Format.adaptive(fmt.width, fmt.tier_rows, fmt.rank, scale_type)
+        return _core.Format.adaptive(fmt.width, fmt.tier_rows, scale_type)
     grid = _core.Grid[fmt.grid]
     return _core.Format.packed(fmt.bits, fmt.group_width, grid, scale_type, fmt.width)
 

@@ -15,7 +15,7 @@ CHUNK_VALUES = 1 << 21
 Lookup = Callable[[Tensor, str, Tensor, Tensor | None, torch.dtype], Tensor]
 
 
-def _require(
+def require(
     valid: Tensor, error: type[Exception], summary: str, explain: Callable[[int], str]
 ) -> None:
     """Raise for the first invalid element; off the CPU, assert on the device without waiting."""
@@ -26,7 +26,7 @@ def _require(
 
 
 def _require_rows(name: str, ids: Tensor, least: int, rows: int) -> None:
-    _require(
+    require(
         (ids >= least) & (ids < rows),
         IndexError,
         f"{name} out of range",
@@ -38,24 +38,27 @@ def bag_bounds(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor
     """Checked offsets, with the end of the last bag always included."""
     bounds = offsets.long()
 
-    def require(valid: Tensor, first: int, rule: str) -> None:
+    def hold(valid: Tensor, first: int, rule: str) -> None:
         def explain(at: int) -> str:
             return f"offsets[{first + at}] is {int(bounds[first + at])}, but {rule}"
 
-        _require(valid, ValueError, rule, explain)
+        require(valid, ValueError, rule, explain)
 
-    require(bounds[:1] == 0, 0, "the first offset must be 0")
-    require(bounds <= count, 0, f"there are only {count} ids")
-    require(bounds[1:] >= bounds[:-1], 1, "offsets must not decrease")
+    hold(bounds[:1] == 0, 0, "the first offset must be 0")
+    hold(bounds <= count, 0, f"there are only {count} ids")
+    hold(bounds[1:] >= bounds[:-1], 1, "offsets must not decrease")
     if not include_last_offset:
         return torch.cat([bounds, bounds.new_full((1,), count)])
     rule = f"the last offset must be the number of ids, {count}"
-    require(bounds[-1:] == count, len(bounds) - 1, rule)
+    hold(bounds[-1:] == count, len(bounds) - 1, rule)
     return bounds
 
 
 def _decode_adaptive(data: Tensor, fmt: AdaptiveFormat, ids: Tensor) -> Tensor:
     tiers, slots = fmt.locate(data, ids)
+    damaged = "the table's row map is damaged"
+    inside = (slots >= 0) & (slots < slots.new_tensor(fmt.tier_rows)[tiers])
+    require(inside, ValueError, damaged, lambda _: damaged)
     coded = torch.zeros(len(ids), fmt.width, dtype=torch.float32, device=data.device)
     for bits, packed in fmt.read_tiers(data).items():
         chosen, tier_format = tiers == TIER_BITS.index(bits), fmt.tier_format(bits)
@@ -108,6 +111,7 @@ def bag(
     include_last_offset: bool,
     row_map: Tensor | None,
     dtype: torch.dtype,
+    read: Lookup = lookup,
 ) -> Tensor:
     bags, width = arguments.check_bag(
         data, spec, ids, offsets, mode, weights, padding_idx, include_last_offset, row_map, dtype
@@ -121,7 +125,7 @@ def bag(
     start = -torch.inf if mode == "max" else 0.0
     out = data.new_full((bags + 1, width), start, dtype=torch.float32)
     for chunk in _chunks(len(ids), width):
-        rows = _decode(data, spec, ids[chunk].long(), row_map)
+        rows = read(data, spec, ids[chunk], row_map, torch.float32)
         if mode == "max":
             out.scatter_reduce_(0, owners[chunk, None].expand_as(rows), rows, "amax")
         else:

@@ -33,7 +33,6 @@ class AdaptiveTable(Table):
         fmt = AdaptiveFormat(
             width=len(transform.mean),
             tier_rows=tuple(torch.bincount(tiers, minlength=len(TIER_BITS)).tolist()),
-            rank=transform.rank,
             scale_dtype=scale_dtype,
         )
         return cls(fmt.assemble(transform, tiers, packed), fmt, dtype=dtype)
@@ -57,5 +56,5 @@ class AdaptiveTable(Table):
     def check(self) -> None:
         super().check()
         self.format.check_map(self.data)
-        if not self.transform.vectors().isfinite().all():
+        if not torch.stack(self.transform).isfinite().all():
             raise ValueError("the transform holds NaN or infinity")

@@ -1,0 +1,102 @@
+"""The ARM paths, cross-compiled and run under qemu, against PyTorch's float operators."""
+
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from embpack.formats import GRIDS, Format
+from embpack.formats.packing import as_bytes
+from embpack.kernels.arguments import MODES
+from embpack.quantizers.ranges import encode_rows
+
+TOOLS = ("aarch64-linux-gnu-g++", "qemu-aarch64", "cmake")
+pytestmark = pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason=f"needs {TOOLS}")
+
+ROOT = Path(__file__).parents[2]
+# In the order of the enums in csrc/table.h and tests/native/driver.cpp.
+TYPES = [None, torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32]
+LOOKUP, BAG, LINEAR, ENCODE = range(4)
+
+
+@pytest.fixture(scope="module")
+def driver():
+    build = ROOT / "build" / "aarch64"
+    options = {
+        "CMAKE_SYSTEM_NAME": "Linux",
+        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
+        "CMAKE_CXX_COMPILER": TOOLS[0],
+        "CMAKE_BUILD_TYPE": "Release",
+        "EMBPACK_DRIVER": "ON",
+    }
+    definitions = [f"-D{name}={value}" for name, value in options.items()]
+    subprocess.run(["cmake", "-S", ROOT, "-B", build, *definitions], check=True)
+    subprocess.run(["cmake", "--build", build, "--parallel", "2"], check=True)
+    return build / "driver"
+
+
+def encoded(value):
+    if isinstance(value, int):
+        return struct.pack("<q", value)
+    if value is None:
+        return struct.pack("<qq", 0, 0)
+    header = struct.pack("<qq", TYPES.index(value.dtype), value.numel())
+    return header + as_bytes(value.flatten()).numpy().tobytes()
+
+
+def described(fmt):
+    common = fmt.width, TYPES.index(fmt.scale_dtype)
+    if isinstance(fmt, Format):
+        return 0, *common, fmt.bits, fmt.group_width, GRIDS.index(fmt.grid)
+    return 1, *common, *fmt.tier_rows
+
+
+def calls_on(table, values, index):
+    """Each call's operation, arguments, expected result and tolerance."""
+    ids, offsets = torch.randint(table.rows, (75,)), torch.tensor([0, 3, 3, 4])
+    dtype, tolerance = [(torch.float32, 2e-6), (torch.float16, 2e-3), (torch.bfloat16, 1e-2)][
+        index % 3
+    ]
+    yield LOOKUP, (table.data, ids[:5].int()), values[ids[:5]].to(dtype), tolerance
+    for mode in MODES:
+        weights = torch.randn(75) if mode == "sum" else None
+        pooled = F.embedding_bag(ids, values, offsets, mode=mode, per_sample_weights=weights)
+        yield BAG, (table.data, MODES.index(mode), ids, offsets, weights, -1), pooled, 2e-5
+    packed = isinstance(table.format, Format)
+    if not packed or table.format.groups == 1 or table.format.group_width % 8 == 0:
+        for tokens in 2, 7:
+            x, bias = torch.randn(tokens, table.width), torch.randn(table.rows)
+            yield LINEAR, (table.data, x, bias), F.linear(x, values, bias), 3e-4
+    if packed:
+        weight, search = torch.randn(5, table.width), index % 2
+        yield ENCODE, (weight, search), encode_rows(weight, table.format, search=bool(search)), 0
+
+
+@pytest.mark.parametrize("path", ["neondot", "neon", "portable"])
+def test_every_kernel(driver, assorted_tables, assert_near, path):
+    calls = [
+        (table, *call)
+        for index, (table, values) in enumerate(assorted_tables)
+        for call in calls_on(table, values, index)
+    ]
+    request = b"".join(
+        encoded(value)
+        for table, operation, arguments, expected, _ in calls
+        for value in (operation, *described(table.format), torch.zeros_like(expected), *arguments)
+    )
+    reply = subprocess.check_output(["qemu-aarch64", "-cpu", "max", driver, path], input=request)
+    outputs = torch.frombuffer(bytearray(reply), dtype=torch.uint8)
+    outputs = outputs.split([expected.nbytes for *_, expected, _ in calls])
+    for (table, operation, _, expected, tolerance), output in zip(calls, outputs, strict=True):
+        actual = output.clone().view(expected.dtype).view(expected.shape)
+        assert_near(actual, expected, tolerance, f"operation {operation} on {table}")
+
+
+@pytest.mark.parametrize(("cpu", "best"), [("cortex-a53", "neon"), ("neoverse-n1", "neondot")])
+def test_dot_products_are_used_only_where_present(driver, cpu, best):
+    listed = subprocess.check_output(["qemu-aarch64", "-cpu", cpu, driver, "--list"], text=True)
+    assert listed.split()[0] == best
