@@ -7,6 +7,7 @@ import typer
 
 from embpack.cli.figures import say_results
 from embpack.cli.printing import note, quiet_libraries, say
+from embpack.cli.quantize_file import quantize_file
 from embpack.sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -49,7 +50,15 @@ def _say_summary(job: "Job", outcome: "Outcome") -> None:
 
 
 def quantize(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
+    context: typer.Context,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A hub name, a folder or a llama2.c checkpoint. A .safetensors file, a .npy file "
+            "or a torch.distributed.checkpoint folder is streamed.",
+        ),
+    ],
     output: Annotated[Path, _option("DIR", "Where to save the result.", "--output", "-o")],
     budget: Annotated[
         float | None,
@@ -69,6 +78,10 @@ def quantize(
         str | None, _option("NAME", "Packed: minmax, search, or calibrated (a head's default).")
     ] = None,
     scale_dtype: Annotated[str | None, _option("TYPE", "float16, bfloat16 or float32.")] = None,
+    ptq: Annotated[
+        str | None,
+        _option("RECIPE", "Quantize every Linear too: 16a4w, 16a8w, 8a8w, 8da4w, w4 or w8."),
+    ] = None,
     target: Annotated[
         str | None,
         _option("NAME", "Keep to what onnx, qnn, executorch, circle, gguf, acc or fbgemm takes."),
@@ -76,6 +89,12 @@ def quantize(
     calibration: Annotated[
         Path | None, _option("FILE", "UTF-8 text to calibrate on, beside the model's own samples.")
     ] = None,
+    importance: Annotated[
+        Path | None, _option("FILE", "Adaptive: each row's access count, as .npy or .safetensors.")
+    ] = None,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Store nothing for rows whose count is 0.")
+    ] = False,
     only: Annotated[
         list[str] | None, _option("GLOB", "Quantize these modules and no others. Repeatable.")
     ] = None,
@@ -91,6 +110,7 @@ def quantize(
 ) -> None:
     """Quantize a model's embedding tables, save it, and show what that cost in quality."""
     from embpack.quantizers import Settings
+    from embpack.streaming.sources import is_source, read_counts
 
     given: dict[str, Any] = {"grid": grid, "method": method, "scale_dtype": scale_dtype}
     settings = Settings(
@@ -98,10 +118,14 @@ def quantize(
         group_size=_group_size(group_size),
         budget=budget,
         tiers=_tiers(tiers),
+        prune=prune,
         target=target,
         seed=seed,
         **given,
     )
+    if is_source(Path(model)):
+        quantize_file(Path(model), output, settings, context.params)
+        return
 
     from embpack.api import workflow
 
@@ -112,6 +136,7 @@ def quantize(
         settings=settings,
         progress=note,
         calibration=calibration,
+        importance=None if importance is None else read_counts(importance),
         only=only or (),
         skip=skip or (),
         force=force,
@@ -119,6 +144,10 @@ def quantize(
         params=params,
     )
     quantizer: workflow.Quantizer = workflow.quantize_tables
+    if ptq is not None:
+        from embpack.api.recipes import recipe_quantizer
+
+        quantizer = recipe_quantizer(ptq)
     outcome = workflow.run_job(job, quantizer)
     results = workflow.measure(job, outcome)
     _say_summary(job, outcome)

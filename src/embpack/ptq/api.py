@@ -1,10 +1,9 @@
 """`prepare`, the changes of mode, and `convert`."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
-from embpack.formats import GroupSize
 from embpack.formats.packed import check_count
 from embpack.ptq.fitting import Progress
 from embpack.ptq.overrides import Overrides, match_overrides
@@ -33,12 +32,8 @@ def prepare(
     recipe: str | Recipe,
     *,
     overrides: Overrides | None = None,
-    bits: int | None = None,
-    group_size: GroupSize | None = None,
-    budget: float | None = None,
-    target: str | None = None,
     fit_tokens: int = DEFAULT_FIT_TOKENS,
-    seed: int = 0,
+    **settings: Any,
 ) -> M:
     """Wrap the model's tables and Linears, in place, and start calibrating. Returns the model.
 
@@ -46,12 +41,10 @@ def prepare(
         recipe: "16a4w", "16a8w", "8a8w", "8da4w", "w4", "w8", or a `ptq.Recipe`.
         overrides: By glob over the names of modules or of observers ("lm_head.act_out"), the
             fields of a `ptq.Spec`, or None for float. A module's may also go by observer name.
-        bits: The token table's width, if not the recipe's; likewise `group_size`.
-        budget: Make the token table adaptive, at this many bits a weight.
-        target: Keep every weight to the formats that this runtime takes.
         fit_tokens: How many calibration tokens the Linears are fitted on, which bounds the fit's
             time and memory. Activation ranges see every token.
-        seed: The same seed and data give the same bytes.
+        settings: Those of `quantize`, such as bits or budget, for the token table. Its `target`
+            and `seed` hold for every weight.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"prepare takes an nn.Module, got {type(model).__name__}")
@@ -60,12 +53,12 @@ def prepare(
         raise ValueError(f"this {type(model).__name__} is {state} already")
     check_count("fit_tokens", fit_tokens, 1, 2**31)
     recipe = get_recipe(recipe)
-    table = Settings(bits=bits, group_size=group_size, budget=budget, target=target, seed=seed)
+    table = Settings(**settings)
     planner = Planner(model, recipe, table, match_overrides(model, overrides or {}))
     if not (wrapped := planner.wrappers()):
         reasons = "; ".join(f"{name}: {why}" for name, why in list(planner.skipped.items())[:3])
         raise ValueError(f"nothing is left to quantize ({reasons})")
-    session = Session(model, recipe.name, wrapped, Recorder(fit_tokens, seed))
+    session = Session(model, recipe.name, wrapped, Recorder(fit_tokens, table.seed))
     session.skipped = planner.skipped
     vars(model)[_SESSION] = session
     return model

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +10,9 @@ from torch import Tensor, nn
 from embpack.ptq.drift import LayerInputs, as_rows
 from embpack.ptq.folding import Folder
 from embpack.ptq.replay import Replay, Stop
-from embpack.ptq.structure import Call
+from embpack.ptq.structure import PRIORS, Call
 from embpack.ptq.weights import WeightObserver
 from embpack.ptq.wrappers import Wrapper
-from embpack.quantizers import Statistics
 
 Progress = Callable[[int, int], None]  # weights fitted, of how many
 
@@ -36,8 +36,13 @@ def _naming(wrapper: Wrapper) -> Iterator[None]:
 
 class Fitter:
     def __init__(
-        self, wrappers: Sequence[Wrapper], folder: Folder, progress: Progress | None
+        self,
+        model: nn.Module,
+        wrappers: Sequence[Wrapper],
+        folder: Folder,
+        progress: Progress | None,
     ) -> None:
+        self._model = model
         self._wrappers = wrappers
         self._folder = folder
         self._progress = progress
@@ -61,7 +66,7 @@ class Fitter:
     def _fit_alone(self, wrapper: Wrapper) -> None:
         if wrapper.weight is not None and not wrapper.weight.is_fitted:
             with _naming(wrapper):
-                self._fit(wrapper, wrapper.weight, wrapper.weight.moment(), None)
+                self._fit(wrapper, wrapper.weight, None, None)
 
     def _fit_in_turn(self, stop: Stop) -> None:
         wrapper, seen, exact = stop
@@ -89,10 +94,14 @@ class Fitter:
     def _fit(
         self, wrapper: Wrapper, weight: WeightObserver, moment: Tensor | None, goal: Tensor | None
     ) -> None:
-        if moment is not None:
+        statistics = weight.statistics()
+        if weight.settings.wants_adaptive:
+            for prior in PRIORS:
+                statistics = prior(self._model, wrapper.module, statistics)
+        if (moment := statistics.moment if moment is None else moment) is not None:
             self._folder.balance(wrapper.module, moment)
             if (scales := weight.column_scales) is not None:
                 moment = moment / scales / scales[:, None]
-        weight.fit(Statistics(moment=moment, looked_up=weight.looked_up), goal)
+        weight.fit(replace(statistics, moment=moment), goal)
         if self._progress is not None:
             self._progress(sum(weight.is_fitted for weight in self._weights), len(self._weights))

@@ -62,7 +62,7 @@ class Folder:
 
 
 def _is_own_packed(weight: Any) -> bool:
-    return weight is not None and weight.users == 1 and weight.format is not None
+    return weight is not None and len(weight.modules) == 1 and weight.format is not None
 
 
 def _exactly_foldable(scales: Tensor, gain: Any) -> Tensor:

@@ -8,6 +8,7 @@ from torch import nn
 
 from embpack.ptq.registry import find_wrapper, wrapper_for
 from embpack.ptq.specs import FLOAT, SPEC_FIELDS, Spec
+from embpack.surgery.overrides import most_specific_last
 
 Overrides = Mapping[str, Mapping[str, Any] | Spec | None]
 
@@ -62,6 +63,7 @@ def _explain_no_match(pattern: str, modules: Mapping[str, nn.Module]) -> None:
 
 
 def match_overrides(model: nn.Module, overrides: Overrides) -> list[Override]:
-    """In the order given, so that a later one beats an earlier one."""
+    """The most specific last, so that each beats those before it."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    return [each for pattern in overrides for each in _match(pattern, overrides[pattern], modules)]
+    patterns = most_specific_last(overrides)
+    return [each for pattern in patterns for each in _match(pattern, overrides[pattern], modules)]

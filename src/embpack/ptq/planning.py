@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from embpack.nn import module_kind
+from embpack.nn import float_matrix, module_kind
 from embpack.ptq.overrides import Override
 from embpack.ptq.ranges import ActivationObserver
 from embpack.ptq.registry import wrapper_for
@@ -81,43 +81,43 @@ class Planner:
         if reason:
             self.skipped[group.name] = reason
             return None
-        module = (linears or tied)[0]  # a tied head's default wins: NPUs multiply symmetric weights
-        wrapper = wrapper_for(type(module))
         try:
-            weight = self._settle(module, wrapper, asked, is_table)
+            # A tied head's defaults win, since NPUs multiply only symmetric weights.
+            return self._settle(list(dict.fromkeys(linears + tied)), asked, is_table)
         except ValueError as error:
-            raise ValueError(f"{self._names[module]}.weight: {error}") from None
-        weight.users, weight.multiplied = len(tied), bool(linears)
-        weight.looked_up = len(linears) < len(tied)
-        return weight
+            raise ValueError(f"{group.name}.weight: {error}") from None
 
-    def _settle(
-        self, module: Any, wrapper: type[Wrapper], asked: Spec, is_table: bool
-    ) -> WeightObserver:
-        """What was asked for is kept; the recipe's and wrapper's choices yield to the target."""
-        given = self.table_settings
-        base = given if is_table else Settings(target=given.target, seed=given.seed)
-        if base.wants_adaptive and replace(asked, observer=None) != Spec():
+    def _base(self, asked: Spec, is_table: bool) -> Settings:
+        """The table settings that the overrides leave standing."""
+        base = self.table_settings
+        if not is_table:
+            return Settings(target=base.target, seed=base.seed)
+        if replace(asked, observer=None) != Spec():
             base = replace(base, budget=None, tiers=None)
-        flags = Spec(dtype=base.bits and f"int{base.bits}", granularity=base.group_size)  # type: ignore[arg-type]
-        asked = asked.over(flags)
-        spec = asked.over(self.recipe.weight).over(wrapper.defaults["weight"])
-        width = module.weight.shape[0 if wrapper.transposed else 1]
+        return base if asked.symmetric is None else replace(base, grid=None)
+
+    def _settle(self, modules: list[Any], asked: Spec, is_table: bool) -> WeightObserver:
+        """What was asked for is kept; the recipe's and wrapper's choices yield to the target."""
+        wrapper, base = wrapper_for(type(modules[0])), self._base(asked, is_table)
+        dtype = None if base.bits is None else f"int{base.bits}"
+        asked = asked.over(Spec(dtype=dtype, granularity=base.group_size, observer=base.method))
+        wanted = asked.over(self.recipe.weight).over(wrapper.defaults["weight"])
+        if base.wants_adaptive:
+            return WeightObserver(modules, wanted, self._bases(base)[0], wrapper.transposed)
         errors = []
         for settings, granularity, symmetric in product(
             self._bases(base),
-            [spec.granularity] + (["channel", 32] if asked.granularity is None else []),
-            [spec.symmetric] + ([None] if asked.symmetric is None else []),
+            [wanted.granularity] + (["channel", 32] if asked.granularity is None else []),
+            [wanted.symmetric] + ([None] if asked.symmetric is None else []),
         ):
-            if not settings.wants_adaptive:
-                spec = replace(spec, granularity=granularity, symmetric=symmetric)
-                settings = settings_for(spec, settings)
-                try:
-                    settings.packed_format(width)
-                except ValueError as error:
-                    errors.append(error)
-                    continue
-            return WeightObserver(module, spec, settings, wrapper.transposed)
+            spec = replace(wanted, granularity=granularity, symmetric=symmetric)
+            settings = settings_for(spec, settings)
+            try:
+                settings.packed_format(float_matrix(modules[0]).shape[1])
+            except ValueError as error:
+                errors.append(error)
+            else:
+                return WeightObserver(modules, spec, settings, wrapper.transposed)
         raise errors[0]
 
     def _bases(self, base: Settings) -> list[Settings]:

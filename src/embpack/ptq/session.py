@@ -113,7 +113,7 @@ class Session:
             for module in training:
                 module.training = False
             with self._running(True), torch.inference_mode(False), torch.no_grad():
-                fitter = Fitter(self.wrappers, self._folder, progress)
+                fitter = Fitter(self.model, self.wrappers, self._folder, progress)
                 fitter.fit_all(self._recorder.calls(), self._structure.streams)
         finally:
             for module in training:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from embpack.quantizers import Statistics
+
 
 @dataclass(frozen=True, eq=False)
 class Fold:
@@ -42,6 +44,9 @@ DESCRIBERS: list[Callable[[nn.Module], Structure | None]] = []
 # Given a call and the one recorded before it, a rewriter returns an equivalent call that needs no
 # outside state, such as a cache, and whether that call takes the earlier one's place.
 REWRITERS: list[Callable[[Call, Call | None], tuple[Call, bool]]] = []
+
+# Given a model and an adaptive table's module, a prior adds to what calibration saw of its rows.
+PRIORS: list[Callable[[nn.Module, nn.Module, Statistics], Statistics]] = []
 
 
 def structure_of(model: nn.Module) -> Structure:

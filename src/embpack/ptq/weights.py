@@ -1,5 +1,6 @@
 """The `weight` observer: the settings, statistics and fitted codes of one matrix."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from embpack.formats import Format, GroupSize
+from embpack.nn import module_kind
 from embpack.ptq.fitted import FittedWeight
 from embpack.ptq.grids import divide_rows, fit_observed
 from embpack.ptq.observers import OBSERVERS, Observer
@@ -14,7 +16,10 @@ from embpack.ptq.specs import Spec
 from embpack.quantizers import Settings, Statistics, fit
 from embpack.quantizers.settings import METHODS
 from embpack.quantizers.survey import survey
+from embpack.surgery import calibration
 from embpack.tables import PackedTable, Table
+
+_TABLE = "weight"
 
 
 def settings_for(spec: Spec, base: Settings) -> Settings:
@@ -33,25 +38,30 @@ class WeightObserver:
     the float model until `convert` folds them into the neighbouring modules.
     """
 
-    def __init__(self, module: nn.Module, spec: Spec, settings: Settings, transposed: bool) -> None:
-        self.module = module
-        self.transposed = transposed
+    def __init__(
+        self, modules: Sequence[nn.Module], spec: Spec, settings: Settings, transposed: bool
+    ) -> None:
+        """`transposed` says how the first of the modules that share the weight stores it."""
+        self.modules = tuple(modules)
         self.spec = spec
         self.settings = settings
+        self._transposed = transposed
         self.column_scales: Tensor | None = None
         self.row_scales: Tensor | None = None
-        self.users = 1  # how many modules share it
-        self.multiplied = False  # a Linear uses it
-        self.looked_up = False  # an Embedding or an EmbeddingBag uses it
-        self.samples = 0
-        self._products: Tensor = torch.zeros((), dtype=torch.float64)
+        kinds = set(map(module_kind, modules))
+        self.multiplied, self.looked_up = "linear" in kinds, kinds != {"linear"}
+        self.samples = 0  # inputs that it was seen to multiply
+        self._squares: Tensor = torch.zeros(())
+        # A body weight's whole moment is built only when its turn comes, to bound the memory.
+        whole = settings.wants_adaptive or (self.looked_up and self.wants_inputs)
+        self._usage = calibration.Observer({_TABLE: modules}) if whole else None
         self._fitted: FittedWeight | None = None
 
     @property
     def matrix(self) -> Tensor:
         """The float weight as `[rows, width]`, even while the module shows a simulated one."""
-        parameter: Any = self.module._parameters["weight"]
-        return parameter.detach().T if self.transposed else parameter.detach()
+        parameter: Any = self.modules[0]._parameters["weight"]
+        return parameter.detach().T if self._transposed else parameter.detach()
 
     @property
     def is_fitted(self) -> bool:
@@ -63,23 +73,26 @@ class WeightObserver:
         calibrated = self.spec.observer == "calibrated" and self.spec.granularity != "tensor"
         return self.multiplied and calibrated
 
-    def observe_input(self, x: Tensor) -> None:
-        """A tied table keeps its inputs' whole second moment; a body weight only the diagonal."""
-        if self.wants_inputs and not self.is_fitted and x.shape[-1] == self.matrix.shape[1]:
+    def observe(self, module: nn.Module, x: Tensor, output: Tensor) -> None:
+        """Take in one call of one of its modules."""
+        multiplies = module_kind(module) == "linear"
+        if self.is_fitted or (multiplies and x.shape[-1] != self.matrix.shape[1]):
+            return
+        if self._usage is not None:
+            self._usage.see_call(_TABLE, module, (x.detach(),), {}, None)
+            if multiplies and self.settings.wants_adaptive:
+                self._usage.see_output(module, (), output.detach())
+        if multiplies and self.wants_inputs:
             rows = x.detach().reshape(-1, x.shape[-1])
-            if self.looked_up:
-                products = rows.double().T @ rows.double()
-            else:
-                products = rows.float().square().sum(0)
-            self._products = self._products + products
+            self._squares = self._squares + rows.float().square().sum(0)
             self.samples += len(rows)
 
-    def moment(self) -> Tensor | None:
-        """The mean of `x x^T` as far as calibration kept it."""
-        if not self.samples:
-            return None
-        mean = (self._products / self.samples).double()
-        return mean if self.looked_up else mean.diag()
+    def statistics(self) -> Statistics:
+        """What calibration kept: of a body weight's input moment, the diagonal alone."""
+        if self._usage is not None:
+            return self._usage.statistics()[_TABLE]
+        moment = (self._squares / self.samples).double().diag() if self.samples else None
+        return Statistics(moment=moment)
 
     def fit(self, statistics: Statistics, goal: Tensor | None = None) -> None:
         """Pick the codes: for `goal` if given, a corrected weight, else for the weight itself."""

@@ -130,8 +130,8 @@ class Wrapper(ForwardPatch):
                 observer.observe(x if place == "act_in" else output)
             except ValueError as error:
                 raise ValueError(f"{self.name}.{place}: {error}") from None
-        if self.kind == "linear" and self.weight is not None:
-            self.weight.observe_input(x)
+        if self.weight is not None:
+            self.weight.observe(self.module, x, output)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name}, {self.mode}: {', '.join(self.observers)})"

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from embpack.integrations.transformers.calibrating import add_prior
 from embpack.integrations.transformers.structure import is_transformers_model
-from embpack.ptq.structure import DESCRIBERS, REWRITERS, Call, Fold, Structure
+from embpack.ptq.structure import DESCRIBERS, PRIORS, REWRITERS, Call, Fold, Structure
 
 # By exact name: a layer that only looks alike, such as Gemma's with its 1 + weight, must not fold.
 LLAMA_LAYERS = (
@@ -91,4 +92,5 @@ def without_cache(call: Call, earlier: Call | None) -> tuple[Call, bool]:
 
 
 DESCRIBERS.append(describe_block)
+PRIORS.append(add_prior)
 REWRITERS.append(without_cache)

@@ -92,14 +92,26 @@ def _from_model(
             )
         found = observer.statistics(lookup_share=0.0)
     for name in _token_tables_of(owner, tables):
-        rows = len(float_matrix(tables[name][0]))
-        guessed = tokenizer is not None or kind != "encoder"
-        prior = Statistics(
-            importance=token_prior(tokenizer, rows) if guessed else None,
-            kept=kept_ids(owner, tokenizer, rows),
-        )
-        found[name] = blend(found[name], prior, _PRIOR_SHARE[kind])
+        found[name] = _with_prior(owner, tokenizer, tables[name][0], found[name])
     return found
+
+
+def _with_prior(owner: Any, tokenizer: Any, table: nn.Module, observed: Statistics) -> Statistics:
+    rows, kind = len(float_matrix(table)), model_kind(owner)
+    guessed = tokenizer is not None or kind != "encoder"
+    prior = Statistics(
+        importance=token_prior(tokenizer, rows) if guessed else None,
+        kept=kept_ids(owner, tokenizer, rows),
+    )
+    return blend(observed, prior, _PRIOR_SHARE[kind])
+
+
+def add_prior(model: nn.Module, table: nn.Module, observed: Statistics) -> Statistics:
+    """`observed`, with what the model's tokenizer says if `table` is one of its token tables."""
+    for owner in outermost_models(model):
+        if table in (token_tables(owner) or []):
+            return _with_prior(owner, _own_tokenizer(model, owner), table, observed)
+    return observed
 
 
 def _items(calibration: Any) -> Iterator[Any]:
@@ -129,16 +141,16 @@ def _from_user(
     if not isinstance(first, str):
         if owner is None:
             return observe_batches(model, tables, items)
-        return observe_batches(owner, tables, (_as_keywords(owner, batch) for batch in items))
+        return observe_batches(owner, tables, (as_keywords(owner, batch) for batch in items))
     if tokenizer is None:
         raise ValueError("calibration on text needs a tokenizer: pass tokenizer=, or batches")
-    windows = _windows(items, tokenizer, _WINDOW)
+    windows = text_windows(items, tokenizer, _WINDOW)
     if not owners:
-        return observe_batches(model, tables, (ids[None] for ids in _even_sample(windows)))
+        return observe_batches(model, tables, (ids[None] for ids in even_sample(windows)))
     return _from_text(owners[0], tables, windows, tokenizer, seed)
 
 
-def _as_keywords(owner: Any, batch: Any) -> Any:
+def as_keywords(owner: Any, batch: Any) -> Any:
     """A batch of ids, or a tokenizer's output, as the model's keywords on its device."""
     if isinstance(batch, tuple | list) and batch and isinstance(batch[0], Tensor):
         batch = dict(zip(("input_ids", "attention_mask"), batch, strict=False))
@@ -154,7 +166,7 @@ def _as_keywords(owner: Any, batch: Any) -> Any:
     return keywords
 
 
-def _windows(texts: Iterator[str], tokenizer: Any, length: int) -> list[Tensor]:
+def text_windows(texts: Iterator[str], tokenizer: Any, length: int) -> list[Tensor]:
     windows: list[Tensor] = []
     room = MOST_CHARACTERS
     for text in texts:
@@ -170,7 +182,7 @@ def _windows(texts: Iterator[str], tokenizer: Any, length: int) -> list[Tensor]:
     return windows
 
 
-def _even_sample(windows: list[Tensor]) -> list[Tensor]:
+def even_sample(windows: list[Tensor]) -> list[Tensor]:
     return windows[:: -(-sum(map(len, windows)) // MOST_RUN_TOKENS)]
 
 
@@ -186,11 +198,11 @@ def _from_text(
     multiplies = any(module_kind(m) == "linear" for modules in tables.values() for m in modules)
     if multiplies and owner.main_input_name == "input_ids":
         length = sampling.context_length(owner, _WINDOW)
-        run = [piece for window in _even_sample(windows) for piece in window.split(length)]
+        run = [piece for window in even_sample(windows) for piece in window.split(length)]
         if model_kind(owner) == "masked":
             generator = torch.Generator().manual_seed(seed)
             run = [sampling.hide_some(window, tokenizer, generator)[0] for window in run]
-        found = observe_batches(owner, tables, (_as_keywords(owner, window) for window in run))
+        found = observe_batches(owner, tables, (as_keywords(owner, window) for window in run))
     for name in _token_tables_of(owner, tables):
         rows = len(float_matrix(tables[name][0]))
         counts = Statistics(importance=torch.bincount(ids, minlength=rows)[:rows])

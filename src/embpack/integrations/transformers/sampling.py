@@ -127,7 +127,7 @@ def sample_ids(
         return _generate(model, first, length, _Chooser(openings, length, generator, progress))
 
 
-def _made_up_inputs(
+def made_up_inputs(
     model: Any, tokenizer: Any, count: int, length: int, generator: torch.Generator
 ) -> Tensor:
     """`[count, length]` for an encoder: openers run together, and likely tokens at random."""
@@ -147,7 +147,7 @@ def sample_answers(
     """Have an encoder-decoder answer made-up inputs."""
     generator = torch.Generator().manual_seed(seed)
     length = context_length(model, length)
-    inputs = _made_up_inputs(model, tokenizer, count, max(2, length // 2), generator)
+    inputs = made_up_inputs(model, tokenizer, count, max(2, length // 2), generator)
     _generate(model, inputs, length, _Chooser([[]] * count, length, generator, progress))
 
 
@@ -164,7 +164,7 @@ def sample_fillings(
     """Have a masked LM fill gaps in made-up inputs, and then in its own results."""
     generator = torch.Generator().manual_seed(seed)
     count, length = max(2, count // _MASK_ROUNDS), context_length(model, length)
-    batches = _made_up_inputs(model, tokenizer, count, length, generator).split(_MASKED_BATCH)
+    batches = made_up_inputs(model, tokenizer, count, length, generator).split(_MASKED_BATCH)
     for done, ids in enumerate(batches * _MASK_ROUNDS, start=1):
         hidden, chosen = hide_some(ids, tokenizer, generator)
         logits = model(input_ids=hidden.to(model.device), return_dict=True).logits
