@@ -69,6 +69,12 @@ def _similarity(figures: Figures) -> Iterator[Row]:
             yield "reference Spearman", f"{figures['reference_spearman']:.4f}"
 
 
+def _layers(figures: Figures) -> Iterator[Row]:
+    for layer in figures["layers"]:
+        own, accumulated = layer["sqnr_db"], layer["accumulated_sqnr_db"]
+        yield layer["name"], f"{own:5.1f} dB alone, {accumulated:5.1f} dB with earlier errors"
+
+
 def _anything(figures: Figures) -> Iterator[Row]:
     for name, value in figures.items():
         if isinstance(value, Mapping):
@@ -92,6 +98,7 @@ _DESCRIBERS: dict[str, Callable[[Figures], Iterator[Row]]] = {
     "sqnr": _sqnr,
     "prompt": _prompt,
     "perplexity": _perplexity,
+    "layers": _layers,
     "tasks": _tasks,
     "similarity": _similarity,
 }

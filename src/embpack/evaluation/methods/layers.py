@@ -1,0 +1,121 @@
+"""Each quantized layer's SQNR against the same layer of the reference, worst first."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from embpack.evaluation.heldout import PASSAGES
+from embpack.evaluation.registry import Figures, register_method
+from embpack.evaluation.run import Run
+from embpack.evaluation.runners import InfillRunner, LogitsRunner, VectorRunner
+from embpack.nn import QuantizedModule
+from embpack.ptq import wrappers_of
+from embpack.ptq.activations import map_input
+from embpack.ptq.folding import folded_scales
+
+_PASSAGES = 4
+_BLOCK = 128  # tokens whose outputs are held, for every layer at once
+
+
+@dataclass
+class _Layer:
+    """Scales that were folded into the layer's input or output are undone before comparing."""
+
+    module: nn.Module
+    input_scales: Tensor | None
+    output_scales: Tensor | None
+    signal: float = 0.0
+    own_noise: float = 0.0
+    accumulated_noise: float = 0.0
+    outputs: list[Tensor] = field(default_factory=list)  # await the reference's
+    replaying: bool = False
+
+    def keep(self, module: nn.Module, args: Any, output: Tensor) -> None:
+        if not self.replaying:
+            self.outputs.append(output.clone())  # the model may go on to change it in place
+
+    def compare(self, reference: nn.Module, args: Any, kwargs: Any, expected: Tensor) -> None:
+        if not self.outputs or (output := self.outputs.pop(0)).shape != expected.shape:
+            return
+        if (scales := self.input_scales) is not None:
+            args, kwargs = map_input(lambda x: x / scales.to(x), args, kwargs)
+        self.replaying = True
+        self.own_noise += self._noise(self.module(*args, **kwargs), expected)
+        self.replaying = False
+        self.accumulated_noise += self._noise(output, expected)
+        self.signal += float(expected.float().square().sum())
+
+    def _noise(self, output: Tensor, expected: Tensor) -> float:
+        output = output if self.output_scales is None else output * self.output_scales
+        return float((output.float() - expected).square().sum())
+
+    def decibels(self, noise: float) -> float:
+        return float(10 * (torch.tensor(self.signal, dtype=torch.float64) / noise).log10())
+
+
+@contextmanager
+def _watching(model: nn.Module, reference: nn.Module) -> Iterator[dict[str, _Layer]]:
+    inputs, outputs = folded_scales(model, reference)
+    simulated, floats = wrappers_of(model), dict(reference.named_modules())
+    layers = {
+        name: _Layer(module, inputs.get(module), outputs.get(module))
+        for name, module in model.named_modules()
+        if name in floats and (name in simulated or isinstance(module, QuantizedModule))
+    }
+    if not layers or model is reference:
+        raise ValueError("method layers found no quantized layer that the reference has in float")
+    with ExitStack() as stack, torch.no_grad():
+        for name, layer in layers.items():
+            stack.enter_context(layer.module.register_forward_hook(layer.keep))
+            stack.enter_context(floats[name].register_forward_hook(layer.compare, with_kwargs=True))
+        yield layers
+
+
+def _drive(run: Run, text: str) -> None:
+    """Put a text through the model and then the reference."""
+    if isinstance(run.model, InfillRunner):
+        steps = [lambda runner: runner.infill(text)]
+    elif isinstance(run.model, VectorRunner):
+        steps = [lambda runner: runner.embed([text])]
+    else:
+        steps = [lambda runner: runner.reset()]
+        steps += [partial(_feed, block) for block in _ids(run, text).split(_BLOCK)]
+    for step in steps:
+        for runner in run.runners:
+            step(runner)
+
+
+def _feed(ids: Tensor, runner: LogitsRunner) -> None:
+    runner.feed(ids)
+
+
+def _ids(run: Run, text: str) -> Tensor:
+    if run.options.prompt is not None:
+        return run.encode_prompt(text)
+    return torch.tensor(run.tokenizer.encode(text, verbose=False)[: run.window])
+
+
+@register_method("layers", runner=(LogitsRunner, InfillRunner, VectorRunner))
+def layers(run: Run) -> Figures:
+    """`sqnr_db` is on the reference's input; `accumulated_sqnr_db` has all earlier errors too."""
+    model, reference = (getattr(runner, "model", None) for runner in run.runners)
+    if not (isinstance(model, nn.Module) and isinstance(reference, nn.Module)):
+        raise ValueError("method layers looks inside PyTorch models, and not inside exported files")
+    with _watching(model, reference) as watched:
+        for text in PASSAGES[:_PASSAGES] if run.options.prompt is None else [run.options.prompt]:
+            _drive(run, text)
+    rows: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "sqnr_db": layer.decibels(layer.own_noise),
+            "accumulated_sqnr_db": layer.decibels(layer.accumulated_noise),
+        }
+        for name, layer in watched.items()
+        if layer.signal
+    ]
+    return {"layers": sorted(rows, key=lambda row: row["sqnr_db"])}
