@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from embpack.api import load as load
     from embpack.api import quantize_model as quantize_model
     from embpack.api import save as save
+    from embpack.api.streaming import quantize_file as quantize_file
     from embpack.evaluation import evaluate as evaluate
     from embpack.exporters import export as export
     from embpack.formats import Format as Format
@@ -39,6 +40,7 @@ _HOMES = {
     "load": "api",
     "prepare": "ptq",
     "quantize": "quantizers",
+    "quantize_file": "api.streaming",
     "quantize_model": "api",
     "save": "api",
     "to_fbgemm": "integrations.torchrec",

@@ -26,6 +26,7 @@ def quantize_model(
     budget: float | None = None,
     tiers: Sequence[int] | None = None,
     importance: Importance | None = None,
+    prune: bool = False,
     target: str | None = None,
     seed: int = 0,
     calibration: Any = None,
@@ -62,6 +63,7 @@ def quantize_model(
         method=method,
         budget=budget,
         tiers=None if tiers is None else tuple(tiers),
+        prune=prune,
         target=target,
         seed=seed,
     )

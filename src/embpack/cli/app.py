@@ -1,5 +1,6 @@
 """Gathers the commands, and turns their errors into one line and an exit status."""
 
+import logging
 import os
 import sys
 import traceback
@@ -9,8 +10,10 @@ from typing import Annotated
 import typer
 
 import embpack
+from embpack.cli.bench import bench
 from embpack.cli.eval import EvalCommand, evaluate
 from embpack.cli.export import export
+from embpack.cli.inspect import inspect
 from embpack.cli.printing import complain
 from embpack.cli.quantize import quantize
 
@@ -42,6 +45,8 @@ def _options(
 app.command("quantize")(quantize)
 app.command("eval", cls=EvalCommand)(evaluate)
 app.command("export")(export)
+app.command("inspect")(inspect)
+app.command("bench")(bench)
 
 
 def _describe(error: BaseException) -> str:
@@ -53,16 +58,21 @@ def _describe(error: BaseException) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. EMBPACK_DEBUG=1 adds a traceback to any error."""
+    """Run a command and return its exit status. EMBPACK_DEBUG=1 shows tracebacks and logs."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    debugging, disabled = bool(os.environ.get("EMBPACK_DEBUG")), logging.root.manager.disable
+    if not debugging:
+        logging.disable(logging.WARNING)  # other libraries' advice would bury a one-line error
     try:
         status = app(arguments or ["--help"], prog_name="embpack", standalone_mode=False)
     except typer.Abort:
         return INTERRUPTED
     except Exception as error:
         expected = isinstance(error, (typer.TyperException, *_INPUT_ERRORS))
-        if not expected or os.environ.get("EMBPACK_DEBUG"):
+        if debugging or not expected:
             traceback.print_exc()
         complain(_describe(error))
         return BAD_INPUT if expected else INTERNAL_ERROR
+    finally:
+        logging.disable(disabled)
     return status if isinstance(status, int) else 0

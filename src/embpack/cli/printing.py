@@ -45,8 +45,10 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, right:
 
 
 def quiet_libraries() -> None:
-    """Keep transformers' own progress bars and advice out of a command's output."""
-    from transformers.utils import logging
+    """Keep transformers' progress bars out of a command's output, except a download's."""
+    from huggingface_hub.utils.tqdm import enable_progress_bars
+    from transformers.utils.logging import disable_progress_bar
 
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    disable_progress_bar()
+    if sys.stderr.isatty():
+        enable_progress_bars()

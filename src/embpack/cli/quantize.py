@@ -123,6 +123,8 @@ def quantize(
         seed=seed,
         **given,
     )
+    if prune:
+        settings.check_importance(given=importance is not None)
     if is_source(Path(model)):
         quantize_file(Path(model), output, settings, context.params)
         return

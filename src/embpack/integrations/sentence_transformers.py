@@ -10,10 +10,13 @@ import torch
 from torch import nn
 
 from embpack.extras import require
-from embpack.integrations.transformers.hub import find_file
+from embpack.integrations.transformers.hub import find_file, reading_weights_of
 from embpack.integrations.transformers.structure import outermost_models
+from embpack.nn import QuantizedModule
+from embpack.surgery import FINISHERS
 
 _CLASSES = ("SentenceTransformer", "SparseEncoder", "CrossEncoder")
+_STATIC_CLASS = "embpack.integrations.static_embedding.QuantizedStaticEmbedding"
 
 
 def is_sentence_transformer(model: object) -> bool:
@@ -25,17 +28,38 @@ def holds_sentence_transformer(name: str) -> bool:
     return find_file(name, "modules.json") is not None
 
 
+def _read_json(name: str, file: str, kind: type) -> Any:
+    path = find_file(name, file)
+    try:
+        return kind(json.loads(path.read_bytes()) if path else ())
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
 def load_sentence_transformer(name: str, dtype: torch.dtype | None = None) -> Any:
     package = require("sentence_transformers", "sentence-transformers")
-    settings = find_file(name, "config_sentence_transformers.json")
-    saved = json.loads(settings.read_bytes()).get("model_type") if settings else None
+    saved = _read_json(name, "config_sentence_transformers.json", dict).get("model_type")
     model_class = getattr(package, saved if saved in _CLASSES else _CLASSES[0])
-    model = model_class(name, device="cpu", trust_remote_code=False).eval()
-    return model if dtype is None else model.to(dtype)
+    with reading_weights_of(name):
+        if _STATIC_CLASS in json.dumps(_read_json(name, "modules.json", list)):
+            from embpack.integrations.static_embedding import QuantizedStaticEmbedding
+
+            # Naming our class spares trust_remote_code, which would run the folder's own code.
+            classes = {_STATIC_CLASS: QuantizedStaticEmbedding}
+            model = model_class._load_with_module_classes(name, classes, device="cpu")
+        else:
+            model = model_class(name, device="cpu", trust_remote_code=False)
+    return model.eval() if dtype is None else model.eval().to(dtype)
+
+
+def _static_modules(model: nn.Module) -> list[Any]:
+    home = sys.modules.get("sentence_transformers.sentence_transformer.modules")
+    return [m for m in model.modules() if home and isinstance(m, home.StaticEmbedding)]
 
 
 def check_reloadable(model: Any, tables: Collection[nn.Module]) -> None:
-    inside = {module for inner in outermost_models(model) for module in inner.modules()}
+    owners = [*outermost_models(model), *_static_modules(model)]
+    inside = {module for owner in owners for module in owner.modules()}
     for name, module in model.named_modules():
         if module in tables and module not in inside:
             raise ValueError(f"sentence-transformers could not load {name} back as a table")
@@ -44,3 +68,16 @@ def check_reloadable(model: Any, tables: Collection[nn.Module]) -> None:
 def save_sentence_transformer(model: Any, folder: Path) -> None:
     # A card is written by running the model, and the source's own card describes the float one.
     model.save(str(folder), create_model_card=False)
+
+
+def _finish(model: nn.Module) -> None:
+    """The stock static module would save a table's bytes and load them back as its values."""
+    for module in _static_modules(model):
+        from embpack.integrations.static_embedding import QuantizedStaticEmbedding
+
+        is_stock = type(module) is QuantizedStaticEmbedding.__base__
+        if is_stock and isinstance(module.embedding, QuantizedModule):
+            module.__class__ = QuantizedStaticEmbedding
+
+
+FINISHERS.append(_finish)

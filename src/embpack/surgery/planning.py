@@ -62,12 +62,6 @@ def _for_its_use(group: Group, settings: Settings) -> tuple[Settings, Settings |
     return packed, None
 
 
-def _checked_counts(counts: Counts, rows: int, settings: Settings) -> Tensor:
-    if not settings.wants_adaptive:
-        raise ValueError("importance decides each row's bit width, so it needs budget=")
-    return checked_importance(counts, rows)
-
-
 def _planned(group: Group, settings: Settings, counts: Counts | None) -> PlannedTable:
     with naming(group):
         check_matrix(group.weight)
@@ -76,7 +70,8 @@ def _planned(group: Group, settings: Settings, counts: Counts | None) -> Planned
         settings, fallback = _for_its_use(group, settings)
         if not settings.wants_adaptive:
             settings.packed_format(width, peaks)
-        importance = None if counts is None else _checked_counts(counts, rows, settings)
+        settings.check_importance(given=counts is not None)
+        importance = None if counts is None else checked_importance(counts, rows)
     return PlannedTable(**vars(group), settings=settings, fallback=fallback, importance=importance)
 
 

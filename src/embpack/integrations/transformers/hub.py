@@ -1,9 +1,15 @@
 """Finds a model's files, in a folder or on the hub, and opens them without running their code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+
+from embpack.storage import read_header
 
 _TOKENIZER_FILES = (
     "tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt",
@@ -70,12 +76,35 @@ def model_class(config: Any) -> Any:
     return heads.get(type(config)) or transformers.AutoModel
 
 
+def float_skeleton(name: str) -> Any:
+    """A float model's shapes and ties, with no weights fetched; None if config.json lacks them."""
+    if find_file(name, "config.json") is None and find_file(name, "modules.json") is not None:
+        return None
+    config = load_config(name)
+    if hasattr(config, "quantization_config"):
+        return None
+    saved = model_class(config)
+    with torch.device("meta"):
+        model = saved.from_config(config) if hasattr(saved, "from_config") else saved(config)
+    return model.to(config.dtype or torch.float32)
+
+
+@contextmanager
+def reading_weights_of(name: str) -> Iterator[None]:
+    """Say which file is damaged: the libraries' own errors do not."""
+    try:
+        yield
+    except (SafetensorError, UnpicklingError, EOFError) as error:
+        for file in sorted(Path(name).rglob("*.safetensors")):
+            read_header(file)
+        cause = "it is damaged, or holds code, which is never run"
+        raise ValueError(f"cannot read a weights file of {name}: {cause}") from error
+
+
 def load_model(name: str, dtype: torch.dtype | None = None) -> Any:
     """A float or quantized model, with no weight left random."""
-    from safetensors import SafetensorError
-
     config = load_config(name)
-    try:
+    with reading_weights_of(name):
         model, loading = model_class(config).from_pretrained(
             name,
             config=config,
@@ -84,8 +113,6 @@ def load_model(name: str, dtype: torch.dtype | None = None) -> Any:
             ignore_mismatched_sizes=True,  # refused below, with the names
             output_loading_info=True,
         )
-    except SafetensorError as error:
-        raise ValueError(f"a weights file of {name} is truncated or damaged: {error}") from None
     for key, stored, expected in sorted(loading["mismatched_keys"]):
         raise ValueError(f"{name}: {key} is {list(stored)}, but config.json gives {list(expected)}")
     # Sentence encoders are often published without the pooler, which they do not use.
