@@ -10,9 +10,14 @@ from embpack.quantizers.adaptive import fit_adaptive
 from embpack.quantizers.feedback import encode_calibrated
 from embpack.quantizers.ranges import encode_rows
 from embpack.quantizers.settings import Method, Settings
-from embpack.quantizers.statistics import Statistics
+from embpack.quantizers.statistics import Statistics, checked_importance
 from embpack.quantizers.survey import check_matrix, survey
 from embpack.tables import AdaptiveTable, PackedTable
+
+
+def _pruned(weight: Tensor, importance: Tensor) -> Tensor:
+    unused = checked_importance(importance, len(weight)) == 0
+    return torch.where(unused[:, None].to(weight.device), 0, weight.detach())
 
 
 def fit(
@@ -20,6 +25,8 @@ def fit(
 ) -> PackedTable | AdaptiveTable:
     """Quantize with what calibration learned about the table's use, if anything."""
     check_matrix(weight)
+    if settings.prune and statistics and statistics.importance is not None:
+        weight = _pruned(weight, statistics.importance)
     peaks = survey(weight)
     dtype = weight.dtype if weight.itemsize > 1 else torch.float32
     statistics = statistics or Statistics()
@@ -48,6 +55,7 @@ def quantize(
     budget: float | None = None,
     tiers: Sequence[int] | None = None,
     importance: Tensor | Sequence[float] | None = None,
+    prune: bool = False,
     target: str | None = None,
     seed: int = 0,
 ) -> PackedTable | AdaptiveTable:
@@ -64,6 +72,7 @@ def quantize(
             Gives an AdaptiveTable.
         tiers: The bit widths that an AdaptiveTable may use.
         importance: How often each row is used, such as access counts, for an AdaptiveTable.
+        prune: Store nothing for rows whose importance is 0. They read as zeros.
         target: Keep to the formats that this runtime takes.
         seed: The same seed gives the same bytes.
     """
@@ -75,11 +84,11 @@ def quantize(
         method=method,
         budget=budget,
         tiers=None if tiers is None else tuple(tiers),
+        prune=prune,
         target=target,
         seed=seed,
     )
+    settings.check_importance(given=importance is not None)
     if importance is None:
         return fit(weight, settings)
-    if not settings.wants_adaptive:
-        raise ValueError("importance decides each row's bit width, so it needs budget=")
     return fit(weight, settings, Statistics(importance=torch.as_tensor(importance)))

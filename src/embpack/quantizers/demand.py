@@ -1,5 +1,6 @@
 """The passes over a table that come before its tiers are chosen. Each takes any chunk of rows."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,12 +16,13 @@ _ROWS, _STORED, _IMPORTANCE, _ENERGY, _LOG_ENERGY, _COLUMNS = range(6)
 
 def summarize(rows: Tensor, importance: Tensor | None = None) -> Tensor:
     """A short float64 vector. The sum of the chunks' vectors is the table's summary."""
-    rows = rows.double()
-    energy = torch.linalg.vector_norm(rows, dim=1).square()
+    # numpy adds in one order, where torch's sums depend on the number of threads.
+    values = rows.float().contiguous().numpy()
+    energy = np.einsum("ij,ij->i", values, values, dtype=np.float64)
     energy = energy[energy > 0]
-    used = 0.0 if importance is None else float(importance.double().sum())
-    totals = [len(rows), len(energy), used, float(energy.sum()), float(energy.log().sum())]
-    return torch.cat([rows.new_tensor(totals), rows.sum(0)])
+    used = 0.0 if importance is None else importance.double().numpy().sum()
+    totals = [len(rows), len(energy), used, energy.sum(), np.log(energy).sum()]
+    return torch.from_numpy(np.concatenate([totals, values.sum(0, dtype=np.float64)]))
 
 
 def make_transform(summary: Tensor, seed: int) -> Transform:

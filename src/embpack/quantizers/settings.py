@@ -37,6 +37,7 @@ class Settings:
     method: Method | None = None
     budget: float | None = None
     tiers: tuple[int, ...] | None = None
+    prune: bool = False
     target: str | None = None
     seed: int = 0
 
@@ -76,6 +77,13 @@ class Settings:
             target = get_target(self.target)
             if not target.tiers or not set(self.allowed_tiers) <= set(target.tiers):
                 raise ValueError(f"target {target.name} takes {target.summary}")
+
+    def check_importance(self, *, given: bool) -> None:
+        """Raise unless the user's counts, or the lack of them, suit these settings."""
+        if given and not self.wants_adaptive:
+            raise ValueError("importance decides each row's bit width, so it needs budget=")
+        if self.prune and not given:
+            raise ValueError("pruning drops the rows whose count is 0, so it needs importance")
 
     @property
     def wants_packed(self) -> bool:

@@ -24,7 +24,9 @@ class Statistics:
     looked_up: bool = False
 
 
-def checked_importance(importance: Tensor | Sequence[float], rows: int) -> Tensor:
+def checked_importance(
+    importance: Tensor | Sequence[float], rows: int, *, first_row: int = 0
+) -> Tensor:
     """`importance` on the CPU, if it is one finite, non-negative number a row."""
     values = torch.as_tensor(importance).detach().cpu()
     if values.shape != (rows,):
@@ -35,7 +37,8 @@ def checked_importance(importance: Tensor | Sequence[float], rows: int) -> Tenso
     if len(bad := (~(values.isfinite() & (values >= 0))).nonzero()):
         row = int(bad[0])
         raise ValueError(
-            f"importance must be finite and not negative, but row {row} has {values[row].item()}"
+            "importance must be finite and not negative, "
+            f"but row {first_row + row} has {values[row].item()}"
         )
     return values
 

@@ -1,0 +1,163 @@
+"""Finds the tensors of a `torch.distributed.checkpoint` folder without loading any.
+
+torch's own reader runs whatever the pickled `.metadata` names, and holds a whole shard in memory.
+"""
+
+import io
+import pickle
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from embpack.streaming.stored import StoredTensor, Tile
+
+METADATA_NAME = ".metadata"
+MAX_METADATA_BYTES = 1 << 30
+
+
+class _Record:
+    """Stands in for each of the metadata's classes: it keeps their data and has no behaviour."""
+
+    state: Any = None
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+
+_RECORDS = {
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "pathlib": {"PosixPath", "WindowsPath"},
+    "pathlib._local": {"PosixPath", "WindowsPath"},
+}
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name in _RECORDS.get(module, ()):
+            return type(name, (_Record,), {})  # a fresh class, since a pickle can alter one
+        if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
+            return vars(torch)[name]
+        raise pickle.UnpicklingError(
+            f"it names {module}.{name}, which is not part of a checkpoint's metadata"
+        )
+
+
+class _Window(io.RawIOBase):
+    """A range of a file, as a file: a shard is a `torch.save` archive inside a larger one."""
+
+    def __init__(self, file: io.BufferedReader, start: int, length: int) -> None:
+        self.file, self.start, self.length = file, start, length
+        file.seek(start)
+
+    def tell(self) -> int:
+        return self.file.tell() - self.start
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.file.seek(self.start + (0, self.tell(), self.length)[whence] + offset)
+        return self.tell()
+
+    def readinto(self, buffer: Any) -> int:
+        return self.file.readinto(memoryview(buffer)[: max(0, self.length - self.tell())])
+
+
+class Checkpoint:
+    """The shapes and types come from the metadata; a tensor's shards are opened on request."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.metadata_path = folder, folder / METADATA_NAME
+        if self.metadata_path.stat().st_size > MAX_METADATA_BYTES:
+            raise ValueError(f"{self.metadata_path} is over the limit of 1 GiB")
+        try:
+            self._read_metadata()
+        except Exception as error:  # a damaged pickle can raise anything
+            raise ValueError(f"{self.metadata_path} cannot be read: {error!r}") from None
+
+    def _read_metadata(self) -> None:
+        metadata = _MetadataUnpickler(io.BytesIO(self.metadata_path.read_bytes())).load().state
+        self.listing: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
+        self._shards: dict[str, list[tuple[torch.Size, torch.Size, dict[str, Any]]]] = {}
+        places = {
+            (index.state["fqn"], index.state.get("offset")): dict(place.state)
+            for index, place in metadata["storage_data"].items()
+        }
+        for name, entry in metadata["state_dict_metadata"].items():
+            if type(entry).__name__ != "TensorStorageMetadata":
+                continue
+            dtype = entry.state["properties"].state[0]
+            if not (isinstance(name, str) and isinstance(dtype, torch.dtype)):
+                raise TypeError(f"the entry {name!r} has no name or no type")
+            self.listing[name] = tuple(torch.Size(entry.state["size"])), dtype
+            boxes = [
+                (torch.Size(chunk.state["offsets"]), torch.Size(chunk.state["sizes"]))
+                for chunk in entry.state["chunks"]
+            ]
+            self._shards[name] = [(at, size, places[name, at]) for at, size in boxes if all(size)]
+
+    def open(self, name: str) -> StoredTensor:
+        shape, dtype = self.listing[name]
+        tiles = []
+        for corner, size, place in self._shards[name]:
+            if not len(corner) == len(size) == len(shape):
+                raise ValueError(f"{self.metadata_path}: a shard of {name} has the wrong shape")
+            tile = self._locate(name, size, place)
+            row, column = (*corner, 0)[:2]
+            columns = range(column, column + len(tile.columns))
+            tiles.append(replace(tile, rows=range(row, row + size[0]), columns=columns))
+        stored = StoredTensor(shape=shape, dtype=dtype, tiles=tuple(tiles))
+        if not _covered_once(stored):
+            raise ValueError(f"{self.metadata_path}: the shards of {name} overlap or leave gaps")
+        return stored
+
+    def _locate(self, name: str, size: torch.Size, place: dict[str, Any]) -> Tile:
+        """Where a shard's values lie. Loading onto the meta device reads only its description."""
+        file_name = Path(str(place.get("relative_path")))
+        if file_name.is_absolute() or ".." in file_name.parts:
+            raise ValueError(f"{self.metadata_path} points outside its folder, to {file_name}")
+        path, dtype = self.folder / file_name, self.listing[name][1]
+        if place.get("transform_descriptors"):
+            raise ValueError(f"{path} is compressed or encoded; save it without extensions")
+        with path.open("rb") as file:
+            try:
+                window: Any = _Window(file, place["offset"], place["length"])
+                shard = torch.load(window, map_location="meta", weights_only=True)
+                inner = shard.untyped_storage()._checkpoint_offset
+                start = place["offset"] + inner + shard.storage_offset() * dtype.itemsize
+            except Exception as error:  # as above
+                raise ValueError(
+                    f"{path}: a shard of {name} is truncated, damaged or not in torch.save's "
+                    f"format ({type(error).__name__})"
+                ) from None
+        if shard.shape != size or shard.dtype != dtype:
+            raise ValueError(f"{path}: a shard of {name} disagrees with {METADATA_NAME}")
+        columns, strides = range((*size, 1)[1]), (shard.stride(0), shard.stride(-1))
+        return Tile(path=path, start=start, rows=range(size[0]), columns=columns, strides=strides)
+
+
+def _covered_once(stored: StoredTensor) -> bool:
+    """Whether, in every band of rows between two edges, the tiles lie side by side and fill it."""
+    edges = {0, stored.rows}
+    edges.update(edge for tile in stored.tiles for edge in (tile.rows.start, tile.rows.stop))
+    if (min(edges), max(edges)) != (0, stored.rows):
+        return False
+    for top, _ in pairwise(sorted(edges)):
+        band = sorted((t.columns.start, t.columns.stop) for t in stored.tiles if top in t.rows)
+        if [start for start, _ in band] + [stored.width] != [0] + [stop for _, stop in band]:
+            return False
+    return True

@@ -1,0 +1,114 @@
+"""Remembers finished steps on disk, so that a killed run resumes and several processes share it."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load, save
+from torch import Tensor
+
+Result = dict[str, Tensor]
+Progress = Callable[[str, int, int], None]  # a pass's name, the work done, and all of its work
+
+
+class Team:
+    """The processes that share a run. This one is a single process."""
+
+    rank = 0
+    size = 1
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """No process leaves the block before all have done it, and one's error is everyone's."""
+        yield
+
+
+@dataclass(frozen=True)
+class Step:
+    """Work that gives the same result whoever does it, however often."""
+
+    key: str
+    work: Callable[[], Result]
+    weight: int  # its share of the progress bar
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    draft = path.with_name(path.name + ".draft")
+    with draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+class Journal:
+    """A folder with a description of the job, and a small file for each finished step."""
+
+    def __init__(self, folder: Path, team: Team, progress: Progress | None) -> None:
+        self.folder, self.team, self.progress = folder, team, progress
+        self._job_path = folder / "job.json"
+
+    def begin(self, job: dict[str, Any], *, restart: bool) -> None:
+        """Resume the same job, or start this one. Another job's work goes only with `restart`."""
+        with self.team.together():
+            if self.team.rank == 0:
+                if restart and self._job_path.exists() and self.changes(job):
+                    self.discard()
+                if not self._job_path.exists():
+                    self._create(job)
+        with self.team.together():
+            if changes := self.changes(job):
+                raise ValueError(
+                    f"cannot resume the run in {self.folder}: {'; '.join(changes)}. "
+                    "To start again, delete that folder or pass --force"
+                )
+
+    def _create(self, job: dict[str, Any]) -> None:
+        self.folder.mkdir(exist_ok=True)
+        if any(path.suffix != ".draft" for path in self.folder.iterdir()):
+            raise FileExistsError(f"{self.folder} is in the way, and is not an unfinished run")
+        _write_whole(self._job_path, json.dumps(job).encode())
+
+    def changes(self, job: dict[str, Any]) -> list[str]:
+        """How `job` differs from the one that was begun, in words."""
+        before, now = json.loads(self._job_path.read_bytes()), json.loads(json.dumps(job))
+        return [
+            f"{key} was {before.get(key)} and is now {now.get(key)}"
+            for key in before | now
+            if before.get(key) != now.get(key)
+        ]
+
+    def run(self, name: str, steps: Sequence[Step]) -> None:
+        """Do the unfinished steps. Each process takes a consecutive share.
+
+        They meet after every step, so that the loss of one is noticed within a step's time.
+        """
+        rounds = -(-len(steps) // self.team.size)
+        done, total = 0, sum(step.weight for step in steps)
+        for turn in range(rounds):
+            current = steps[turn::rounds]
+            with self.team.together():
+                for step in current[self.team.rank : self.team.rank + 1]:
+                    if not (self.folder / step.key).exists():
+                        self.keep(step.key, step.work())
+            done += sum(step.weight for step in current)
+            if self.progress is not None and total:
+                self.progress(name, done, total)
+
+    def keep(self, key: str, result: Result) -> None:
+        _write_whole(self.folder / key, save(result))
+
+    def result(self, key: str) -> Result:
+        return load((self.folder / key).read_bytes())
+
+    def discard(self) -> None:
+        """The description goes last, so a kill leaves a folder that is still recognized."""
+        for path in sorted(self.folder.iterdir(), reverse=True):
+            if path != self._job_path:
+                path.unlink()
+        shutil.rmtree(self.folder)

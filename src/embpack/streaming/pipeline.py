@@ -1,0 +1,162 @@
+"""A whole run: open the source, make the passes over it, write the output, and report."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import embpack
+from embpack import storage
+from embpack.quantizers import Settings
+from embpack.streaming.adaptive import AdaptiveJob
+from embpack.streaming.job import PackedJob, TableJob
+from embpack.streaming.journal import Journal, Progress, Result, Step, Team
+from embpack.streaming.output import Output
+from embpack.streaming.sources import Source, choose_tables, match_counts, open_source
+from embpack.streaming.stored import StoredTensor
+from embpack.streaming.workspace import CREATE_STEP, DRAFT_NAME, output_file, workspace
+from embpack.surgery.report import QuantizedEntry, Report, SkippedEntry
+from embpack.tables import make_table
+
+# The error is measured on this many runs of rows, spread over a table.
+_SAMPLES, _SAMPLE_VALUES = 16, 1 << 14
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    source: Path
+    output: Path
+    settings: Settings
+    only: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    importance: Path | None = None
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        if self.settings.method == "calibrated":
+            raise ValueError('method "calibrated" needs a model to run, and a file holds no model')
+        self.settings.check_importance(given=self.importance is not None)
+
+
+def stream_tables(request: Request, team: Team, progress: Progress | None = None) -> Report:
+    """Every process of the team calls this with the same request, and gets the same report."""
+    with team.together():
+        source = open_source(request.source)
+        names = choose_tables(source, request.only, request.skip)
+        weights = {name: source.open(name) for name in names}
+        counts = match_counts(request.importance, weights) if request.importance else {}
+        inputs = _files_of([*weights.values(), *counts.values()])
+        file = output_file(request.output)
+        if file in inputs:
+            raise ValueError(f"{file} is an input, and quantizing would replace it")
+        description = _describe(request, weights, inputs)
+    with workspace(file, description, team, progress, force=request.force) as journal:
+        jobs = {}
+        for index, (name, weight) in enumerate(weights.items()):
+            label = str(source.path) if source.unnamed else name
+            common = str(index), label, weight, request.settings, journal
+            jobs[name] = (
+                AdaptiveJob(*common, counts=counts.get(name))
+                if request.settings.wants_adaptive
+                else PackedJob(*common)
+            )
+        _run(jobs, journal, single=source.unnamed)
+        with team.together():
+            if changes := journal.changes(_describe(request, weights, inputs)):
+                raise ValueError(f"an input changed while it was read: {'; '.join(changes)}")
+            report = _report(source, jobs)
+    return report
+
+
+def _files_of(tensors: Iterable[StoredTensor]) -> list[Path]:
+    return sorted({tile.path.resolve() for tensor in tensors for tile in tensor.tiles})
+
+
+def _describe(
+    request: Request, weights: Mapping[str, StoredTensor], inputs: list[Path]
+) -> dict[str, Any]:
+    """All that the bytes depend on. Reading a terabyte to hash it would cost as much as the run."""
+    settings = {name: str(value) for name, value in vars(request.settings).items()}
+    files = {
+        f"the file {path}": f"{status.st_size} bytes, written at {status.st_mtime_ns} ns"
+        for path, status in zip(inputs, map(Path.stat, inputs), strict=True)
+    }
+    return {
+        "the source": str(request.source.resolve()),
+        "embpack's version": embpack.__version__,
+        "the choice of tables": {name: weight.shape for name, weight in weights.items()},
+        "importance": request.importance and str(request.importance.resolve()),
+        **settings,
+        **files,
+    }
+
+
+def _run(jobs: Mapping[str, TableJob], journal: Journal, *, single: bool) -> None:
+    passes = [job.passes() for job in jobs.values()]
+    for name in passes[0]:
+        journal.run(name, [step for own in passes for step in own[name]])
+    output = Output(
+        journal.folder / DRAFT_NAME,
+        {name: job.data_shape for name, job in jobs.items()},
+        storage.table_file_metadata(
+            {name: (job.format, job.dtype) for name, job in jobs.items()}, single=single
+        ),
+    )
+
+    def create() -> Result:
+        output.create()
+        return {}
+
+    def encode(name: str, index: int) -> Result:
+        output.fill(name, jobs[name].encode(index))
+        return {}
+
+    journal.run("creating", [Step(CREATE_STEP, create, 0)])
+    spans = (job.span_steps("encode", partial(encode, name)) for name, job in jobs.items())
+    journal.run("quantizing", [step for steps in spans for step in steps])
+    checks = [job.step("check", partial(_check, job, output.path, n)) for n, job in jobs.items()]
+    journal.run("checking", checks)
+
+
+def _check(job: TableJob, path: Path, name: str) -> Result:
+    """Reads back a sample of what was written, and measures its error."""
+    table = make_table(storage.map_tensors(path)[name], job.format)
+    rows, length = range(table.rows), max(1, _SAMPLE_VALUES // table.width)
+    energies = torch.zeros(2, dtype=torch.float64)
+    for start in rows[:: max(length, -(-table.rows // _SAMPLES))]:
+        sample = rows[start : start + length]
+        original = job.read(sample).double()
+        error = table.lookup(torch.arange(sample.start, sample.stop)) - original
+        energies += torch.stack([original.square().sum(), error.square().sum()])
+    return {"energies": energies}
+
+
+def _entry(name: str, job: TableJob) -> QuantizedEntry:
+    signal, noise = job.result("check")["energies"].tolist()
+    sqnr = 10 * math.log10(signal / noise) if signal and noise else math.inf
+    return QuantizedEntry(
+        names=(name,),
+        shape=(job.weight.rows, job.weight.width),
+        format=job.format,
+        bytes_before=job.weight.rows * job.weight.width * job.weight.dtype.itemsize,
+        bytes_after=math.prod(job.data_shape),
+        notes=(f"SQNR {sqnr:.1f} dB on a sample of rows", *job.notes()),
+    )
+
+
+def _report(source: Source, jobs: Mapping[str, TableJob]) -> Report:
+    entries = tuple(_entry(name, job) for name, job in jobs.items())
+    return Report(
+        tables=entries,
+        skipped=tuple(
+            SkippedEntry((name,), "not copied to the output")
+            for name in source.listing
+            if name not in jobs
+        ),
+        bytes_before=sum(entry.bytes_before for entry in entries),
+        bytes_after=sum(entry.bytes_after for entry in entries),
+    )

@@ -1,0 +1,156 @@
+"""The files that hold float tables and access counts: safetensors, npy and checkpoint folders."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embpack import storage
+from embpack.formats import dtype_name
+from embpack.storage.manifest import SINGLE_TABLE
+from embpack.streaming.checkpoints import METADATA_NAME, Checkpoint
+from embpack.streaming.stored import StoredTensor, in_one_piece
+from embpack.surgery.finding import LEAST_WEIGHTS
+
+SUFFIXES = (".safetensors", ".npy")
+_NAMES_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    listing: Mapping[str, tuple[tuple[int, ...], torch.dtype]]  # each tensor's shape and type
+    open: Callable[[str], StoredTensor]
+
+    @property
+    def unnamed(self) -> bool:
+        return self.path.suffix.lower() == ".npy" and not self.path.is_dir()
+
+    def describe(self) -> str:
+        shown = list(self.listing.items())[:_NAMES_SHOWN]
+        words = [f"{name} ({dtype_name(dtype)} {list(shape)})" for name, (shape, dtype) in shown]
+        more = len(self.listing) - len(shown)
+        return (", ".join(words) or "no tensors") + (f" and {more} more" if more else "")
+
+
+def is_source(path: Path) -> bool:
+    """Whether a path stands for a file of tensors, and not for a model."""
+    if path.is_dir():
+        return (path / METADATA_NAME).is_file() or any(path.glob("*.distcp"))
+    return path.suffix.lower() in SUFFIXES
+
+
+def open_source(path: Path) -> Source:
+    """Reads the description of what is there, and none of the values."""
+    if not path.exists():
+        raise FileNotFoundError(f"there is no {path}")
+    if not is_source(path):
+        raise ValueError(
+            f"{path} is neither .safetensors, .npy nor a torch.distributed.checkpoint folder"
+        )
+    if path.is_dir():
+        if not (path / METADATA_NAME).is_file():
+            raise FileNotFoundError(
+                f"{path} has no {METADATA_NAME}: the checkpoint is unfinished, or was copied "
+                "without its hidden files"
+            )
+        checkpoint = Checkpoint(path)
+        return Source(path, checkpoint.listing, checkpoint.open)
+    return _open_npy(path) if path.suffix.lower() == ".npy" else _open_safetensors(path)
+
+
+def _open_safetensors(path: Path) -> Source:
+    entries = storage.read_header(path).entries
+    listing = {name: (tuple(entry.shape), entry.dtype) for name, entry in entries.items()}
+    return Source(
+        path, listing, lambda name: in_one_piece(path, entries[name].start, *listing[name])
+    )
+
+
+def _open_npy(path: Path) -> Source:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+        dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+    except Exception as error:  # numpy's parser lets those of its tokenizer through
+        raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
+    shape, start, by_column = array.shape, array.offset, not array.flags.c_contiguous
+    return Source(
+        path,
+        {SINGLE_TABLE: (shape, dtype)},
+        lambda _: in_one_piece(path, start, shape, dtype, by_column=by_column),
+    )
+
+
+def _matches(name: str, globs: Sequence[str]) -> bool:
+    """A glob may name the tensor, or the module whose weight it is."""
+    names = name, name.removesuffix(".weight")
+    return any(fnmatchcase(candidate, glob) for glob in globs for candidate in names)
+
+
+def choose_tables(source: Source, only: Sequence[str], skip: Sequence[str]) -> list[str]:
+    """The float matrices that `only` names, or else all but the small ones; less `skip`."""
+    matrices = {
+        name: prod(shape)
+        for name, (shape, dtype) in sorted(source.listing.items())
+        if len(shape) == 2 and dtype.is_floating_point and prod(shape)
+    }
+    for glob in (*only, *skip):
+        if not any(_matches(name, [glob]) for name in matrices):
+            raise ValueError(
+                f"{glob!r} matches no float matrix; {source.path} holds {source.describe()}"
+            )
+    least = 1 if only or len(source.listing) == 1 else LEAST_WEIGHTS
+    chosen = [
+        name
+        for name, weights in matrices.items()
+        if weights >= least and _matches(name, only or ["*"]) and not _matches(name, skip)
+    ]
+    if not chosen:
+        raise ValueError(
+            f"found no table in {source.path}, which holds {source.describe()}. A table "
+            f"is a float matrix, of {LEAST_WEIGHTS:,} weights or more unless --only names it"
+        )
+    return chosen
+
+
+def match_counts(path: Path, tables: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Each table's access counts: a .npy vector for a lone table, or vectors under their names."""
+    source = open_source(path)
+    if source.unnamed and len(tables) > 1:
+        raise ValueError(
+            f"{path} has counts for one table, but there are {len(tables)}: pick one with --only, "
+            "or give a .safetensors file with counts under each table's name"
+        )
+    counts = {}
+    for name, table in tables.items():
+        keys = [SINGLE_TABLE] if source.unnamed else [name, name.removesuffix(".weight")]
+        if len(tables) == len(source.listing) == 1 and name == SINGLE_TABLE:
+            keys = list(source.listing)
+        key = next((key for key in keys if key in source.listing), None)
+        if key is None:
+            raise ValueError(f"{path} has no counts for {name}; it holds {source.describe()}")
+        shape, dtype = source.listing[key]
+        if shape not in ((table.rows,), (table.rows, 1)) or dtype.is_complex:
+            raise ValueError(
+                f"{path}: the counts for {name} must be one number for each of its {table.rows:,} "
+                f"rows, got {dtype_name(dtype)} {list(shape)}"
+            )
+        counts[name] = source.open(key)
+    return counts
+
+
+def read_counts(path: Path) -> Tensor | dict[str, Tensor]:
+    """For a model in memory: a .npy file's counts, or a .safetensors file's by module name."""
+    source, counts = open_source(path), {}
+    for name, (shape, dtype) in source.listing.items():
+        if len(shape) != 1 or not shape[0] or dtype.is_complex:
+            raise ValueError(f"{path} must hold vectors of counts, but holds {source.describe()}")
+        counts[name.removesuffix(".weight")] = (
+            source.open(name).read(range(shape[0]))[:, 0].double()
+        )
+    return counts[SINGLE_TABLE] if source.unnamed else counts

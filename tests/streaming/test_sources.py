@@ -1,0 +1,174 @@
+import json
+import pickle
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+
+from embpack.streaming.sources import choose_tables, open_source
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def read_whole(path, name):
+    stored = open_source(path).open(name)
+    return torch.cat([stored.read(range(0, 7)), stored.read(range(7, stored.rows))])
+
+
+def edit_metadata(folder, edit):
+    metadata = dcp.FileSystemReader(folder).read_metadata()
+    edit(metadata)
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    weight = torch.randn(100, 50)
+    state = {"model": {"items": weight, "turned": weight.T, "half": weight.bfloat16()}, "step": 7}
+    dcp.save(state, checkpoint_id=tmp_path / "checkpoint")
+    return tmp_path / "checkpoint", weight
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_npy_in_either_order(tmp_path, dtype, order):
+    array = np.asarray(torch.randn(300, 50).numpy(), dtype=dtype, order=order)
+    np.save(tmp_path / "a.npy", array)
+    assert torch.equal(read_whole(tmp_path / "a.npy", "table"), torch.from_numpy(array))
+
+
+def test_safetensors_of_several_types(tmp_path):
+    tensors = {str(t): torch.randn(33, 3).to(t) for t in (torch.bfloat16, torch.float32)}
+    save_file(tensors, tmp_path / "a.safetensors")
+    for name, tensor in tensors.items():
+        assert torch.equal(read_whole(tmp_path / "a.safetensors", name), tensor)
+
+
+def test_safetensors_whose_values_are_not_aligned(tmp_path):
+    weight = torch.randn(10, 3)
+    header = json.dumps({"w": {"dtype": "F32", "shape": [10, 3], "data_offsets": [0, 120]}})
+    text = header.encode().ljust(101)
+    (tmp_path / "a.safetensors").write_bytes(
+        len(text).to_bytes(8, "little") + text + weight.numpy().tobytes()
+    )
+    assert torch.equal(read_whole(tmp_path / "a.safetensors", "w"), weight)
+
+
+def test_a_checkpoint_gives_what_was_saved(checkpoint):
+    folder, weight = checkpoint
+    assert set(open_source(folder).listing) == {"model.items", "model.turned", "model.half"}
+    assert torch.equal(read_whole(folder, "model.items"), weight)
+    assert torch.equal(read_whole(folder, "model.turned"), weight.T)
+    assert torch.equal(read_whole(folder, "model.half"), weight.bfloat16())
+
+
+def test_metadata_that_names_code_is_refused_and_not_run(checkpoint, tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    edit_metadata(checkpoint[0], lambda metadata: setattr(metadata, "planner_data", Touch()))
+    with pytest.raises(ValueError, match="not part of a checkpoint's metadata"):
+        open_source(checkpoint[0])
+    assert not (tmp_path / "ran").exists()
+
+
+def place(metadata):
+    return metadata.storage_data[MetadataIndex("model.items", (0, 0))]
+
+
+def entry(metadata):
+    return metadata.state_dict_metadata["model.items"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda m: setattr(entry(m), "size", torch.Size([2**50, 50])), "overlap or leave gaps"),
+        (lambda m: entry(m).chunks.append(entry(m).chunks[0]), "overlap or leave gaps"),
+        (
+            lambda m: setattr(entry(m), "chunks", [ChunkStorageMetadata((0, 0), (2**50, 50))]),
+            "disagrees with .metadata",
+        ),
+        (lambda m: setattr(place(m), "relative_path", "../other"), "outside its folder"),
+        (lambda m: setattr(place(m), "offset", 5), "damaged"),
+        (lambda m: setattr(place(m), "transform_descriptors", ["stream.zstd/1"]), "compressed"),
+    ],
+)
+def test_metadata_that_disagrees_with_the_shards(checkpoint, edit, message):
+    edit_metadata(checkpoint[0], edit)
+    with pytest.raises(ValueError, match=message):
+        open_source(checkpoint[0]).open("model.items")
+
+
+def test_randomly_damaged_descriptions_are_read_or_refused(checkpoint, tmp_path):
+    np.save(tmp_path / "a.npy", checkpoint[1].numpy())
+    choose, refused = random.Random(0), 0
+    for source, file in [(checkpoint[0], checkpoint[0] / ".metadata"), (tmp_path / "a.npy",) * 2]:
+        whole = file.read_bytes()
+        for _ in range(150):
+            damaged = bytearray(whole)
+            damaged[choose.randrange(128 if source == file else len(whole))] ^= (
+                1 << choose.randrange(7)
+            )
+            file.write_bytes(damaged)
+            try:
+                opened = open_source(source)
+                for name in choose_tables(opened, [], []):
+                    stored = opened.open(name)
+                    assert stored.read(range(stored.rows)).shape == stored.shape
+            except (ValueError, OSError):
+                refused += 1
+    assert 100 < refused < 300
+
+
+def test_truncated_and_unfinished_files_are_named(checkpoint, tmp_path):
+    folder, weight = checkpoint
+    np.save(tmp_path / "a.npy", weight.numpy())
+    save_file({"w": weight}, tmp_path / "a.safetensors")
+    for file in (tmp_path / "a.npy", tmp_path / "a.safetensors", folder / "__0_0.distcp"):
+        file.write_bytes(file.read_bytes()[:3000])
+    for path, name in [(tmp_path / "a.npy", "table"), (tmp_path / "a.safetensors", "w")]:
+        with pytest.raises(ValueError, match=path.name):
+            read_whole(path, name)
+    with pytest.raises(ValueError, match=r"__0_0\.distcp.*truncated"):
+        read_whole(folder, "model.items")
+    (folder / ".metadata").unlink()
+    with pytest.raises(FileNotFoundError, match="unfinished"):
+        open_source(folder)
+
+
+def test_npy_of_objects_or_of_an_absurd_size_is_refused(tmp_path):
+    np.save(tmp_path / "objects.npy", np.array([{"a": 1}]), allow_pickle=True)
+    with (tmp_path / "absurd.npy").open("wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (2**40, 64)}
+        np.lib.format.write_array_header_1_0(file, header)
+    for name in ("objects.npy", "absurd.npy"):
+        with pytest.raises(ValueError, match=rf"{name} is not a whole \.npy file"):
+            open_source(tmp_path / name)
+
+
+def test_choosing_tables(tmp_path):
+    tensors = {
+        "users.weight": torch.ones(100, 64),
+        "items.weight": torch.ones(100, 64),
+        "countries.weight": torch.ones(5, 64),
+        "bias": torch.ones(9000),
+        "ids": torch.ones(100, 64, dtype=torch.long),
+    }
+    save_file(tensors, tmp_path / "a.safetensors")
+    source = open_source(tmp_path / "a.safetensors")
+    assert choose_tables(source, [], []) == ["items.weight", "users.weight"]
+    assert choose_tables(source, [], ["items"]) == ["users.weight"]
+    assert choose_tables(source, ["c*", "u*"], []) == ["countries.weight", "users.weight"]
+    with pytest.raises(
+        ValueError, match=r"'ids' matches no float matrix.*ids \(int64 \[100, 64\]\)"
+    ):
+        choose_tables(source, ["ids"], [])
+    with pytest.raises(ValueError, match="found no table"):
+        choose_tables(source, [], ["*"])
