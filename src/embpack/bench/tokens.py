@@ -1,0 +1,99 @@
+"""A language model's work: looking tokens up, and the head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from embpack import kernels
+from embpack.bench import peers
+from embpack.bench.timer import Case, Contender
+from embpack.kernels import cpu
+from embpack.nn import QuantizedEmbedding
+from embpack.quantizers import quantize
+from embpack.tables import PackedTable, Table
+
+_BUDGETS = (4.25, 2.5)
+
+
+@dataclass(frozen=True)
+class TokenTables:
+    packed: PackedTable
+    adaptive: dict[str, Table]
+    values: Tensor  # of the packed table
+
+
+@lru_cache(maxsize=1)
+def token_tables(rows: int, width: int) -> TokenTables:
+    weight = torch.randn(rows, width)
+    # Token counts fall off as a power law, which spreads the rows over the tiers as real ones do.
+    counts = 1 / (torch.randperm(rows) + 10.0)
+    adaptive: dict[str, Table] = {
+        f"embpack adaptive {budget}": quantize(weight, budget=budget, importance=counts)
+        for budget in _BUDGETS
+    }
+    packed = cast(PackedTable, quantize(weight, bits=4, group_size=32))
+    return TokenTables(packed, adaptive, packed.dequantize().clone())
+
+
+def _on_floats(operation: Callable[[Tensor, Tensor], Tensor], table: Table, x: Tensor) -> Tensor:
+    return operation(x, table.dequantize())
+
+
+def _reading(table: Table) -> Contender:
+    data = cpu.empty_bytes(*table.data.shape).copy_(table.data)
+    return Contender(lambda _: cpu.read_only(data, table.spec), "limit")
+
+
+def _exactly(table: Table, x: Tensor) -> Tensor:
+    with kernels.exact_activations():
+        return table.linear(x)
+
+
+def head(rows: int, width: int, tokens: int) -> Case:
+    tables = token_tables(rows, width)
+    packed, values, halves = tables.packed, tables.values, tables.values.bfloat16()
+    module = nn.Linear(width, rows, bias=False, device="meta")
+    module.weight = nn.Parameter(values)
+    contenders = {"embpack": Contender(packed.linear, "ours"), "read": _reading(packed)}
+    for name, table in tables.adaptive.items():
+        expected = partial(_on_floats, functional.linear, table)
+        contenders[name] = Contender(table.linear, "ours", expected=expected)
+        contenders[name.replace("embpack", "read")] = _reading(table)
+    contenders |= {
+        "embpack exact": Contender(partial(_exactly, packed), "ours", tolerance=1e-5),
+        "float32": Contender(lambda x: functional.linear(x, values)),
+        "bfloat16": Contender(
+            lambda x: functional.linear(x, halves),
+            prepare=lambda x: (x.bfloat16(),),
+            tolerance=peers.HALF_TOLERANCE,
+        ),
+        **peers.torch_int4(packed),
+        **peers.onnx_matmul(packed),
+        **peers.torchao(module),
+    }
+    return Case(
+        lambda: (torch.randn(tokens, width),), lambda x: x @ values.T, contenders, cold=True
+    )
+
+
+def lookup(rows: int, width: int, count: int) -> Case:
+    """Through modules, since for one id the call itself is most of the time."""
+    tables = token_tables(rows, width)
+    values = tables.values
+    contenders = {"embpack": Contender(QuantizedEmbedding(tables.packed), "ours")}
+    for name, table in tables.adaptive.items():
+        expected = partial(_on_floats, functional.embedding, table)
+        contenders[name] = Contender(QuantizedEmbedding(table), "ours", expected=expected)
+    halves = nn.Embedding.from_pretrained(values.bfloat16())
+    contenders |= {
+        "float32": Contender(nn.Embedding.from_pretrained(values)),
+        "bfloat16": Contender(halves, tolerance=peers.HALF_TOLERANCE),
+        **peers.onnx_gather(tables.packed),
+        **peers.torchao(nn.Embedding.from_pretrained(values)),
+    }
+    return Case(lambda: (torch.randint(rows, (count,)),), lambda ids: values[ids], contenders)
