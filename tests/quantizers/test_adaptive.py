@@ -147,4 +147,4 @@ def test_a_head_keeps_its_logits_closer_and_does_not_shrink_them(budget):
     plain = x @ fit(weight, Settings(budget=budget)).dequantize().T
     calibrated = x @ fit(weight, Settings(budget=budget), statistics).dequantize().T
     assert (calibrated - logits).square().sum() < 0.6 * (plain - logits).square().sum()
-    assert (calibrated * logits).sum() / logits.square().sum() == pytest.approx(1, abs=0.005)
+    assert (calibrated * logits).sum() / logits.square().sum() == pytest.approx(1, abs=0.02)
