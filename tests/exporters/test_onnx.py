@@ -59,21 +59,17 @@ def test_packed_tables_keep_their_values(tmp_path, tied):
         outputs = run(path, ids)
         for table, rows, scores in zip(tables, outputs, outputs[len(tables) :], strict=False):
             weight = table.dequantize()
-            torch.testing.assert_close(
-                rows, weight[ids], atol=1e-6, rtol=1e-5, msg=lambda m: str(table) + m
-            )
+            torch.testing.assert_close(rows, weight[ids], atol=1e-6, rtol=1e-5)
             if tied:
                 expected = F.linear(weight[ids].tanh(), weight)
-                torch.testing.assert_close(
-                    scores, expected, atol=1e-3, rtol=1e-4, msg=lambda m: str(table) + m
-                )
+                torch.testing.assert_close(scores, expected, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("settings", "most"), [({"bits": 4}, 1.02), ({"budget": 4.25, "target": "onnx"}, 1.1)]
 )
 def test_a_tied_table_is_stored_once_and_packed(tmp_path, settings, most):
-    weight = torch.randn(3000, 192) * torch.logspace(-3, 0, 3000)[:, None]
+    weight = torch.randn(3000, 192) * torch.logspace(-4, 0, 3000)[:, None]
     weight[5] = 0
     table = embpack.quantize(weight, **settings)
     if "budget" in settings:
@@ -153,3 +149,17 @@ def test_large_tensors_go_to_a_second_file(tmp_path, monkeypatch):
     assert (moved / "big.onnx").stat().st_size < table.nbytes / 10
     ids = torch.tensor([1999, 0, 7])
     torch.testing.assert_close(run(moved / "big.onnx", ids)[0], table.lookup(ids))
+
+
+class SkipsTheFirstOfMany(QuantizedEmbedding):
+    def forward(self, ids):
+        return super().forward(ids if ids.shape[0] == 1 else ids[1:])
+
+
+def test_a_size_that_the_model_branches_on_is_fixed_not_wrong(tmp_path):
+    model = SkipsTheFirstOfMany(embpack.quantize(torch.randn(9, 32)))
+    path = export(model, torch.tensor([[1, 2]]), tmp_path / "one.onnx")
+    ids = torch.arange(6).view(1, 6)
+    torch.testing.assert_close(run(path, ids)[0], model(ids))
+    with pytest.raises(Exception, match="invalid dimensions"):
+        run(path, ids.view(2, 3))

@@ -1,7 +1,7 @@
 """`embpack export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,8 +22,25 @@ def _size(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
+def _open(name: str, target: str) -> tuple[Any, Any]:
+    """A packed model and its tokenizer, or the tables of a file that holds no model."""
+    from embpack.integrations.opening import open_model
+    from embpack.storage import TABLES_FILE, load_tables
+
+    for file in (Path(name), Path(name) / TABLES_FILE):
+        if file.suffix == ".safetensors" and not file.is_dir() and file.exists():
+            return load_tables(file), None
+    opened = open_model(name)
+    if not opened.packed:
+        raise ValueError(
+            f"{name} has no packed table; first run: "
+            f"embpack quantize {name} --target {target} -o DIR"
+        )
+    return opened.model, opened.tokenizer
+
+
 def export(
-    model: Annotated[str, typer.Argument(metavar="DIR", help="A folder from `embpack quantize`.")],
+    model: Annotated[str, typer.Argument(metavar="DIR", help="What `embpack quantize` wrote.")],
     target: Annotated[
         str, typer.Option(metavar="NAME", help="onnx, qnn, executorch, circle, gguf or acc.")
     ],
@@ -52,25 +69,23 @@ def export(
 
     from embpack import exporters
     from embpack.exporters.entry import check_request
-    from embpack.integrations.opening import open_model
+    from embpack.exporters.files import companion_folder
     from embpack.texts import read_lines
 
     lines = calibration and list(islice(read_lines(calibration), MOST_CALIBRATION_LINES))
-    options = {"max_seq_len": max_seq_len, "soc": soc, "calibration": lines, "into": into}
+    options: dict[str, Any] = {
+        "max_seq_len": max_seq_len,
+        "soc": soc,
+        "calibration": lines,
+        "into": into,
+    }
     check_request(target, output, options)
     quiet_libraries()
-    opened = open_model(model)
-    if not opened.packed:
-        raise ValueError(
-            f"{model} has no packed table; first run: "
-            f"embpack quantize {model} --target {target} -o DIR"
-        )
+    thing, tokenizer = _open(model, target)
     note(f"Exporting to {target}...")
     before = _stamps(output)
-    exporters.export(
-        opened.model, None, output, target=target, tokenizer=opened.tokenizer, **options
-    )  # type: ignore[arg-type]
+    exporters.export(thing, None, output, target=target, tokenizer=tokenizer, **options)
     written = sorted(path for path, stamp in _stamps(output).items() if before.get(path) != stamp)
     say_table(["wrote", "size"], ([p, format_bytes(_size(p))] for p in written), right="size")
-    if exporters.EXPORTERS[target].evaluated:
+    if companion_folder(output) in written and tokenizer is not None:
         say(f"To measure it in its runtime: embpack eval {output}")

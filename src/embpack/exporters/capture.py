@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx import GraphModule
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils._pytree import tree_leaves, tree_map
 
 
@@ -34,11 +36,24 @@ def float32_copy(model: nn.Module) -> nn.Module:
 def every_dim_dynamic(inputs: tuple[Any, ...], *, most: int | None = None) -> Any:
     """`dynamic_shapes` that free each size that the model itself does not fix, up to `most`."""
 
-    shapes = torch.export.ShapesCollection()
+    shapes = ShapesCollection()
     for value in tree_leaves(inputs):
         if isinstance(value, Tensor):
             shapes[value] = [Dim.AUTO(max=most and max(most, size)) for size in value.shape]
     return shapes
+
+
+def _still_free(module: GraphModule, inputs: tuple[Any, ...], shapes: Any) -> Any:
+    """A size that the first capture fixed stays fixed: the branch that fixed it is gone now."""
+    kept = ShapesCollection()
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for node, value in zip(placeholders, tree_leaves(inputs), strict=True):
+        if isinstance(value, Tensor) and (dims := shapes[value]):
+            sizes = getattr(node.meta.get("val"), "shape", ())
+            fixed = {axis for axis, size in enumerate(sizes) if is_concrete_int(size)}
+            pairs = dims.items() if isinstance(dims, dict) else enumerate(dims)
+            kept[value] = {axis: dim for axis, dim in pairs if axis not in fixed}
+    return kept
 
 
 @contextmanager
@@ -52,5 +67,11 @@ def capture(
     module: nn.Module, inputs: tuple[Any, ...], dynamic_shapes: Any = None
 ) -> ExportedProgram:
     """Trace `module`. Each use of a table is one `torch.ops.embpack` node."""
+    if isinstance(module, GraphModule) and isinstance(dynamic_shapes, ShapesCollection):
+        dynamic_shapes = _still_free(module, inputs, dynamic_shapes)
     with torch.no_grad(), sizes_kept_free():
-        return torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes, strict=False)
+        try:
+            return torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes, strict=False)
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ValueError(f"torch.export cannot trace the model: {cause}") from error

@@ -9,13 +9,18 @@ from typing import Any
 
 from torch import nn
 
+from embpack.exporters.bare import BareTables
 from embpack.exporters.capture import float32_copy, float32_inputs
 from embpack.exporters.files import Manifest, staged, write_companion
 from embpack.exporters.job import Job, Kind
+from embpack.exporters.refusal import require_supported
 from embpack.exporters.wrappers import ByKeyword, is_sentence_model, without_cache
 from embpack.formats.packed import check_count
+from embpack.integrations.folders import own_tokenizer
 from embpack.integrations.opening import model_kind, source_of
 from embpack.integrations.transformers.structure import is_transformers_model
+from embpack.surgery import packed_tables
+from embpack.tables import Table
 
 MAX_SEQ_LEN = 2**20
 
@@ -72,8 +77,30 @@ def _with_inputs(job: Job, inputs: Any) -> Job:
     return replace(job, model=ByKeyword(job.model, names).eval(), inputs=values, input_names=names)
 
 
+def _job(model: Any, inputs: Any, target: str, *, patching: bool) -> Job:
+    if isinstance(model, Table | Mapping):
+        bare = BareTables(model, bags=target == "acc")
+        job = Job(model=float32_copy(bare), kind="module", input_names=bare.input_names())
+        return replace(job, inputs=bare.example() if inputs is None else float32_inputs(inputs))
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"can export a model or tables, not {type(model).__name__}")
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    if inputs is not None:
+        return _with_inputs(Job(model=float32_copy(model), kind="module"), inputs)
+    kind = _kind(model)
+    if kind == "module" and not patching:
+        raise ValueError(
+            f"{type(model).__name__} is neither a causal language model nor an encoder, so it "
+            "needs example inputs: embpack.export(model, example_inputs, path)"
+        )
+    if EXPORTERS[target].evaluated:  # tracing a whole model takes a while, so refuse before it
+        for names, table in packed_tables(model).items():
+            require_supported(names[0], table, target)
+    return Job(model=float32_copy(model), kind=kind)
+
+
 def export(
-    model: nn.Module,
+    model: nn.Module | Table | Mapping[str, Table],
     example_inputs: Any,
     path: str | PathLike[str],
     *,
@@ -91,19 +118,19 @@ def export(
     is left as it is, and a failed export leaves no file.
 
     Args:
+        model: A module; or a table or a dict of tables, each of which becomes a lookup.
         example_inputs: A tensor, a tuple of arguments or a dict of keywords for `model`. With None,
             a language model is exported with a key-value cache, and an encoder with its pooling.
         target: "onnx", "qnn", "executorch", "circle", "gguf" or "acc".
-        tokenizer: Saved beside the file, so that `embpack eval` can run it.
+        tokenizer: Saved beside the file, so that `embpack eval` can run it. By default, that
+            of the folder or hub model that `model` was loaded from.
         dynamic_shapes: As for `torch.export`. By default every size that can vary does.
         max_seq_len: The most tokens, for targets whose memory is planned ahead.
         soc: The Qualcomm chip, "SM8650" (the default) or "SM8750".
         calibration: For "qnn": texts, token ids or tuples of inputs that set activation ranges.
         into: For "gguf": a file to copy with only its table replaced.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    options = {
+    options: dict[str, Any] = {
         "dynamic_shapes": dynamic_shapes,
         "max_seq_len": max_seq_len,
         "soc": soc,
@@ -111,22 +138,15 @@ def export(
         "into": None if into is None else Path(into),
     }
     check_request(target, Path(path), options)
-    kind = _kind(model) if example_inputs is None else "module"
-    if example_inputs is None and kind == "module" and into is None:
-        raise ValueError(
-            f"{type(model).__name__} is neither a causal language model nor an encoder, so it "
-            "needs example inputs: embpack.export(model, example_inputs, path)"
-        )
-    if tokenizer is None and is_sentence_model(model):
-        tokenizer = model.tokenizer
-    job = Job(model=float32_copy(model), kind=kind, tokenizer=tokenizer, **options)
-    if example_inputs is not None:
-        job = _with_inputs(job, example_inputs)
+    job = _job(model, example_inputs, target, patching=into is not None)
+    if tokenizer is None and job.kind != "module":
+        tokenizer = getattr(model, "tokenizer", None) or own_tokenizer(model)
+    job = replace(job, tokenizer=tokenizer, **options)
     with staged(Path(path).absolute(), folder=EXPORTERS[target].folder) as draft:
         details = import_module(f"embpack.exporters.{target}").write(job, draft)
-        if kind != "module" and EXPORTERS[target].evaluated:
+        if job.kind != "module" and EXPORTERS[target].evaluated:
             manifest = Manifest(
-                target=target, kind=kind, source=source_of(model), details=details or {}
+                target=target, kind=job.kind, source=source_of(model), details=details or {}
             )
             write_companion(draft, manifest, tokenizer)
     return Path(path)

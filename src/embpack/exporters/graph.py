@@ -49,6 +49,14 @@ def table_arguments(node: Node) -> list[tuple[Node, str]]:
     return list(zip(datas, str(spec).split(), strict=True))  # type: ignore[arg-type]
 
 
+def require_tables(tables: dict[Node, GraphTable]) -> None:
+    if not tables:
+        raise ValueError(
+            "the model reads no packed table: first call embpack.quantize_model, "
+            "or embpack.convert after embpack.prepare"
+        )
+
+
 def find_tables(module: GraphModule, target: str) -> dict[Node, GraphTable]:
     """The tables of `program.module()`, by the nodes that hold their bytes. Ties give one object.
 

@@ -21,23 +21,6 @@ class _GrowingLayer(DynamicLayer):
         return self.keys.shape[-2]
 
 
-class _FixedLayer(_GrowingLayer):
-    def __init__(self, keys: Tensor, values: Tensor, positions: Tensor):
-        super().__init__(keys, values)
-        self.positions = positions
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self.keys[:, :, self.positions] = keys
-        self.values[:, :, self.positions] = values
-        return self.keys, self.values
-
-    def get_seq_length(self) -> Any:
-        return self.positions[0]
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.keys.shape[-2], 0
-
-
 def _use_plain_attention(model: nn.Module) -> None:
     """Fused attention picks its masks by looking at values, which a graph cannot."""
     for module in model.modules():
@@ -95,37 +78,6 @@ class GrowingCacheLM(nn.Module):
         free = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
         shapes = (free, free, free, [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}] * len(past))
         return (ids, mask, positions, past), shapes
-
-
-class FixedCacheLM(nn.Module):
-    """`(input_ids [1, n], positions [n]) -> logits [1, n, vocabulary]`.
-
-    The cache is in mutable buffers. Positions are consecutive, and later slots are masked, so a
-    new text needs no reset.
-    """
-
-    def __init__(self, model: nn.Module, max_seq_len: int):
-        super().__init__()
-        _use_plain_attention(model)
-        self.model, self.max_seq_len = model, max_seq_len
-        for index, state in enumerate(empty_cache(model, 1, max_seq_len)):
-            self.register_buffer(f"cache_{index}", state, persistent=False)
-
-    def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        states = list(self.buffers(recurse=False))
-        pairs = zip(states[::2], states[1::2], strict=True)
-        return self.model(
-            input_ids=input_ids,
-            position_ids=positions[None],
-            cache=Cache(layers=[_FixedLayer(*pair, positions) for pair in pairs]),
-            use_cache=True,
-        ).logits
-
-    def example(self) -> tuple[tuple[Any, ...], Any]:
-        """Example inputs, and their `dynamic_shapes`."""
-        tokens = Dim.DYNAMIC(max=self.max_seq_len)
-        inputs = torch.zeros(1, 2, dtype=torch.long), torch.arange(2)
-        return inputs, ({1: tokens}, {0: tokens})
 
 
 class ByKeyword(nn.Module):

@@ -1,23 +1,22 @@
 """From a job to an ONNX file, through PyTorch's own ONNX exporter."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from embpack.exporters.activations import inline_quantizers
 from embpack.exporters.capture import capture, every_dim_dynamic
+from embpack.exporters.graph import find_tables, require_tables
 from embpack.exporters.job import Job
 from embpack.exporters.lowering import graph_module, lower
 from embpack.exporters.onnx.operators import OnnxTable
 from embpack.exporters.onnx.saving import cache_names, save
+from embpack.exporters.quiet import quiet
 from embpack.exporters.wrappers import GrowingCacheLM, PooledEncoder, token_limit
 from embpack.extras import require
+from embpack.integrations.transformers.structure import outermost_models
 
 OPSET = 21
 MOST_FOLDED_VALUES = 256
@@ -31,10 +30,22 @@ class _Interface(NamedTuple):
     output_names: list[str] | None
 
 
+def _two_of_each(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """transformers takes short cuts for one text or one token, which would fix those sizes."""
+    if not all(
+        isinstance(x, Tensor) and x.dim() == 2 and x.shape == inputs[0].shape for x in inputs
+    ):
+        return inputs
+    return tuple(x.repeat([2 if size == 1 else 1 for size in x.shape]) for x in inputs)
+
+
 def _interface(job: Job) -> _Interface:
     if job.kind == "module":
-        shapes = every_dim_dynamic(job.inputs) if job.dynamic_shapes is None else job.dynamic_shapes
-        return _Interface(job.model, job.inputs, shapes, job.input_names, None)
+        inputs, shapes = job.inputs, job.dynamic_shapes
+        if shapes is None:
+            inputs = _two_of_each(inputs) if outermost_models(job.model) else inputs
+            shapes = every_dim_dynamic(inputs)
+        return _Interface(job.model, inputs, shapes, job.input_names, None)
     names = ["input_ids", "attention_mask"]
     if job.kind == "encoder":
         encoder = PooledEncoder(job.model)
@@ -44,19 +55,6 @@ def _interface(job: Job) -> _Interface:
     names += ["position_ids", *cache_names("past_key_values", len(inputs[-1]))]
     outputs = ["logits", *cache_names("present", len(inputs[-1]))]
     return _Interface(model, inputs, shapes, names, outputs)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The converter remarks on its own internals and on packages that the model does not use."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
 
 
 def _keep_tables_as_stored(node: Any) -> bool | None:
@@ -95,11 +93,12 @@ def write(job: Job, path: Path) -> dict[str, Any]:
     require("onnxscript", "onnx")
     module, inputs, shapes, input_names, output_names = _interface(job)
     captured = graph_module(capture(module, inputs, shapes))
+    require_tables(find_tables(captured, "onnx"))
     lowered = lower(
         captured, "onnx", lambda table, use: OnnxTable(table, multiplied=use.multiplied)
     )
     inline_quantizers(lowered)
-    with _quietly():
+    with quiet():
         try:
             converted = torch.onnx.export(
                 capture(lowered, inputs, shapes),

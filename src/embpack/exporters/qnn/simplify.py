@@ -1,9 +1,12 @@
 """Rewrites a captured graph into the few operators that are sound in 16-bit integers."""
 
+import math
+
 import torch
 from torch.fx import GraphModule, Node
 
 aten = torch.ops.aten
+_ADD, _MUL = aten.add.Tensor, aten.mul.Tensor
 
 _COPIES = {
     aten.alias.default,
@@ -26,7 +29,7 @@ def _changes_nothing(node: Node) -> bool:
 def _rms_epsilon(x: Node, factor: object) -> float | None:
     """Epsilon, if `factor` is `rsqrt(mean(x ** 2, -1) + epsilon)`."""
     chain = []
-    for target in (aten.rsqrt.default, aten.add.Tensor, aten.mean.dim, aten.pow.Tensor_Scalar):
+    for target in (aten.rsqrt.default, _ADD, aten.mean.dim, aten.pow.Tensor_Scalar):
         if not isinstance(factor, Node) or factor.target is not target:
             return None
         chain.append(factor.args[1:])
@@ -43,11 +46,26 @@ def _fuse_rms_norm(node: Node) -> None:
     if epsilon is None:
         return
     last, weight, width = node, None, node.meta["val"].shape[-1]
-    if len(node.users) == 1 and (user := next(iter(node.users))).target is aten.mul.Tensor:
+    if len(node.users) == 1 and (user := next(iter(node.users))).target is _MUL:
         for other in user.all_input_nodes:
             if other.op == "get_attr" and other.meta["val"].shape == (width,):
                 last, weight = user, other
     last.target, last.args = aten.rms_norm.default, (x, [width], weight, epsilon)
+
+
+def _fuse_tanh_gelu(cube: Node) -> None:
+    """GPT-2 spells out `0.5 * x * (1 + tanh(c * (x + 0.044715 * x ** 3)))`, cube and all."""
+    x, chain = cube.args[0], [cube]
+    for target in (_MUL, _ADD, _MUL, aten.tanh.default, _ADD, _MUL):
+        users = list(chain[-1].users)
+        if len(users) != 1 or users[0].target is not target:
+            return
+        chain.append(users[0])
+    half, last = chain[-1].all_input_nodes[0], chain[-1]
+    numbers = [arg for node in (*chain, half) for arg in node.args if isinstance(arg, float)]
+    reads_x = half.target is _MUL and x in half.args and x in chain[2].args
+    if reads_x and numbers == [3.0, 0.044715, math.sqrt(2 / math.pi), 1.0, 0.5]:
+        last.target, last.args, last.kwargs = aten.gelu.default, (x,), {"approximate": "tanh"}
 
 
 def simplify(module: GraphModule) -> None:
@@ -58,8 +76,10 @@ def simplify(module: GraphModule) -> None:
         elif _changes_nothing(node):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
-    for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
-        if node.target is aten.mul.Tensor:
+    for node in graph.find_nodes(op="call_function", target=_MUL):
+        if node.target is _MUL:
             _fuse_rms_norm(node)
+    for node in [node for node in graph.nodes if node.target is aten.pow.Tensor_Scalar]:
+        _fuse_tanh_gelu(node)
     graph.eliminate_dead_code()
     module.recompile()

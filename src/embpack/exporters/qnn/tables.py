@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from embpack.exporters.onnx.operators import OnnxTable
 from embpack.exporters.qnn.builder import Builder, Coded, Grid
-from embpack.formats.packing import unpack_bits, unpack_scales
+from embpack.formats.packing import pack_bits, unpack_bits, unpack_scales
 from embpack.tables import PackedTable
 
 # With exactly 256 rows, the simulator reads byte 255 wrongly.
@@ -76,17 +76,28 @@ def _per_channel_product(b: Builder, table: PackedTable, x: Coded, grid: Grid) -
     return b.compute("Mul", grid, unsigned, signs)
 
 
+def _codes_padded_with_zeros(table: PackedTable, width: int) -> torch.Tensor:
+    """Zeros in the input are not enough: after a slice, the simulator may leave them unwritten."""
+    parts, fmt = table.parts(), table.format
+    codes = pad(parts.codes, (0, width - fmt.width), value=fmt.implied_zero_point)
+    if parts.zero_points is not None:
+        codes[:, fmt.width :] = parts.zero_points[:, -1:]
+    return pack_bits(codes, fmt.bits)
+
+
 def _blockwise_product(b: Builder, table: PackedTable, x: Coded, count: int, grid: Grid) -> Coded:
     blocks = OnnxTable(table, multiplied=True)
     width = blocks.blocks * blocks.block
+    codes, *grids = blocks.product_inputs()
     if width > table.width:  # the HTP takes only whole blocks
+        codes = _codes_padded_with_zeros(table, width).view_as(codes)
         zeros = np.full((1, count, width - table.width), x.grid.zero_point, np.uint16)
         x = b.compute("Concat", x.grid, x, Coded(b.stored(zeros), x.grid), axis=2)
     return b.compute(
         "com.microsoft::MatMulNBits",
         grid,
         x,
-        *map(b.stored, blocks.product_inputs()),
+        *map(b.stored, (codes, *grids)),
         K=width,
         N=table.rows,
         bits=table.format.bits,

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from embpack.exporters.capture import capture, float32_inputs
-from embpack.exporters.graph import find_tables
+from embpack.exporters.graph import find_tables, require_tables
 from embpack.exporters.job import Job
 from embpack.exporters.lowering import graph_module
 from embpack.exporters.onnx.saving import save
@@ -19,7 +20,7 @@ from embpack.exporters.qnn.interfaces import PaddedEncoder, StepLM
 from embpack.exporters.qnn.observing import Observer
 from embpack.exporters.qnn.simplify import simplify
 from embpack.exporters.qnn.translation import Translation, require_translatable
-from embpack.exporters.wrappers import token_limit
+from embpack.exporters.wrappers import planned_tokens
 from embpack.formats.packed import check_count
 
 DEFAULT_LENGTH = 128
@@ -31,6 +32,7 @@ def _observed(module: Any, inputs: tuple[Any, ...], positions: int = 0) -> tuple
     """An observer of the module's graph, and its tables. With `positions`, input 1 is one."""
     graph = graph_module(capture(module, inputs))
     tables = find_tables(graph, "qnn")
+    require_tables(tables)
     simplify(graph)
     position = graph.graph.find_nodes(op="placeholder")[1] if positions else None
     observer = Observer(graph, position, positions)
@@ -56,9 +58,8 @@ def _translate_module(job: Job) -> tuple[Any, Sequence[Tensor]]:
 
 
 def _length(job: Job) -> int:
-    most = min(token_limit(job.model), MOST_LENGTH)
-    length = job.max_seq_len or min(DEFAULT_LENGTH, most)
-    check_count("max_seq_len, for this model on qnn,", length, 2, most)
+    length = planned_tokens(job.model, job.max_seq_len, DEFAULT_LENGTH)
+    check_count("max_seq_len for qnn", length, 2, MOST_LENGTH)
     return length
 
 
@@ -71,18 +72,19 @@ def _translate_text_model(job: Job) -> tuple[Any, Sequence[Tensor]]:
     return Translation(observer, tables).run(model.input_names, model.output_names), model.example()
 
 
-def _compare_with_cpu(htp: Any, path: Path, inputs: Sequence[Tensor]) -> None:
+def _compare_with_cpu(htp: Any, path: Path, inputs: Sequence[Tensor], outputs: int | None) -> None:
     """The HTP answers some graphs with wrong values instead of an error."""
     cpu = runtime.cpu_session(path)
     feeds = {spec.name: x.numpy() for spec, x in zip(cpu.get_inputs(), inputs, strict=True)}
-    expected, found = (session.run(None, feeds)[0] for session in (cpu, htp))
-    signal, noise = np.linalg.norm(expected), np.linalg.norm(found - expected)
-    if noise * 10 ** (LEAST_AGREEMENT_DB / 20) > signal:
-        warnings.warn(
-            f"on one input, the HTP differs from the same graph on the CPU by {noise:.3g} "
-            f"in a norm of {signal:.3g}; check the result with `embpack eval`",
-            stacklevel=1,
-        )
+    results = zip(cpu.get_outputs(), cpu.run(None, feeds), htp.run(None, feeds), strict=True)
+    for output, expected, found in islice(results, outputs):
+        signal, noise = np.linalg.norm(expected), np.linalg.norm(found - expected)
+        if noise * 10 ** (LEAST_AGREEMENT_DB / 20) > signal:
+            warnings.warn(
+                f"on one input, the HTP's {output.name} differs from the CPU's by {noise:.3g} in a "
+                f"norm of {signal:.3g}; measure the result before you ship it",
+                stacklevel=1,
+            )
 
 
 def write(job: Job, path: Path) -> dict[str, Any]:
@@ -90,5 +92,6 @@ def write(job: Job, path: Path) -> dict[str, Any]:
     runtime.htp_devices()  # a missing extra shows before the calibration
     model, example = (_translate_module if job.kind == "module" else _translate_text_model)(job)
     save(model, path)
-    _compare_with_cpu(runtime.htp_session(path, soc, write_context=True), path, example)
+    session = runtime.htp_session(path, soc, write_context=True)
+    _compare_with_cpu(session, path, example, None if job.kind == "module" else 1)
     return {} if job.kind == "module" else {"soc": soc, "max_seq_len": _length(job)}

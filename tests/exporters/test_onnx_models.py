@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+import embpack
+from embpack.cli import main
+from embpack.evaluation.runners.files import open_exported
+
+ort = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnxscript")
+
+
+@pytest.fixture(scope="module")
+def language_model(random_model, word_tokenizer, tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("onnx"), random_model("mistral")
+    embpack.save(model, folder / "packed", tokenizer=word_tokenizer)
+    path = folder / "out" / "model.onnx"
+    assert main(["export", str(folder / "packed"), "--target", "onnx", "-o", str(path)]) == 0
+    return model, path
+
+
+def test_the_cache_takes_any_number_of_tokens(language_model):
+    model, path = language_model
+    runner, ids = open_exported(path).runner, torch.randint(96, (20,))
+    for blocks in ([1, 11, 1, 7], [20]):  # both pass the sliding window
+        runner.reset()
+        logits = torch.cat([runner.feed(block) for block in ids.split(blocks)])
+        torch.testing.assert_close(logits, model(ids[None]).logits[0], atol=1e-3, rtol=1e-3)
+
+
+def test_a_left_padded_batch_matches(language_model):
+    model, path = language_model
+    mask = (torch.arange(6) >= torch.tensor([[0], [2], [5]])).long()
+    inputs = {
+        "input_ids": torch.randint(96, (3, 6)),
+        "attention_mask": mask,
+        "position_ids": (mask.cumsum(1) - 1).clamp(min=0),
+    }
+    past = {f"past_key_values.0.{part}": torch.zeros(3, 2, 0, 8) for part in ("key", "value")}
+    feeds = {name: value.numpy() for name, value in (inputs | past).items()}
+    logits, keys = ort.InferenceSession(path).run(["logits", "present.0.key"], feeds)
+    assert keys.shape == (3, 2, 6, 8)
+    expected = model(**inputs).logits[mask.bool()]
+    torch.testing.assert_close(torch.tensor(logits)[mask.bool()], expected, atol=1e-3, rtol=1e-3)
+
+
+def test_eval_takes_the_file(language_model):
+    model, path = language_model
+    results = embpack.evaluate(path, model, methods=["sqnr", "prompt"], prompt="w5 w6 w7")
+    assert results["sqnr"]["sqnr_db"] > 60
+    assert b"/embpack/" not in path.read_bytes()  # no stack trace
+
+
+def test_a_sentence_model_keeps_its_pooling(random_model, word_tokenizer, tmp_path):
+    package = pytest.importorskip("sentence_transformers")
+    embpack.save(random_model("bert"), tmp_path / "bert", tokenizer=word_tokenizer)
+    parts = package.sentence_transformer.modules
+    bert = parts.Transformer(str(tmp_path / "bert"))
+    layers = [
+        bert,
+        parts.Pooling(32, "max"),
+        parts.Normalize(),
+    ]
+    model = package.SentenceTransformer(modules=layers, device="cpu")
+    runner = open_exported(embpack.export(model, None, tmp_path / "encoder.onnx")).runner
+    for texts in (["w3"], ["w4 w5 w6 w7 w8", "w9 w10", "w11 " * 100]):
+        expected = model.encode(texts, convert_to_tensor=True)
+        torch.testing.assert_close(runner.embed(texts), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_example_inputs_export_the_model_s_own_forward(random_model, tmp_path):
+    model = random_model("gpt2").to(torch.bfloat16).train()
+    path = embpack.export(model, {"input_ids": torch.tensor([[1, 2, 3]])}, tmp_path / "gpt2.onnx")
+    assert (model.dtype, model.training, model.config.use_cache) == (torch.bfloat16, True, True)
+    ids = torch.randint(96, (2, 9))
+    (logits,) = ort.InferenceSession(path).run(None, {"input_ids": ids.numpy()})
+    expected = model.float().eval()(ids).logits
+    torch.testing.assert_close(torch.tensor(logits), expected, atol=1e-3, rtol=1e-3)

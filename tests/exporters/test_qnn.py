@@ -1,0 +1,125 @@
+"""Every session here has CPU fallback disabled, so what passes ran on the HTP simulator."""
+
+import pytest
+import torch
+from torch import nn
+
+import embpack
+from embpack.evaluation.runners.encoders import EncoderRunner
+from embpack.evaluation.runners.files import open_exported
+from embpack.evaluation.runners.onnx import StepRunner
+from embpack.exporters.qnn import runtime
+from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear
+from embpack.ptq import activations
+
+pytest.importorskip("onnxruntime_qnn")
+
+
+def decibels(expected, found):
+    return float(20 * (expected.norm() / (expected - torch.as_tensor(found)).norm()).log10())
+
+
+def on_htp(path, soc="SM8650", **inputs):
+    session = runtime.htp_session(runtime.context_path(path), soc)
+    return session.run(None, {name: value.numpy() for name, value in inputs.items()})
+
+
+class Tied(nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.lookup = QuantizedEmbedding(table)
+        self.head = QuantizedLinear(table, bias=torch.randn(table.rows))
+
+    def forward(self, ids):
+        rows = self.lookup(ids)
+        return rows, self.head(rows)
+
+
+@pytest.mark.parametrize(
+    ("bits", "width", "group_size", "grid", "soc"),
+    [
+        (4, 64, 32, "symmetric", "SM8650"),
+        (4, 172, 48, "zero_point", "SM8650"),
+        (4, 51, "row", "symmetric", "SM8650"),
+        (2, 64, 16, "symmetric", "SM8750"),
+        (2, 50, "row", "zero_point", "SM8650"),
+        (8, 64, "row", "symmetric", "SM8750"),
+        (8, 40, 32, "zero_point", "SM8650"),
+    ],
+)
+def test_a_tied_table_keeps_its_values(tmp_path, bits, width, group_size, grid, soc):
+    weight = torch.randn(60, width)
+    weight[7], weight[8, :8] = 0, weight[8].max()  # a scale of zero, and the byte 255
+    model = Tied(embpack.quantize(weight, bits=bits, group_size=group_size, grid=grid))
+    first, second = torch.arange(60).view(2, 2, 15)
+    path = embpack.export(
+        model, second, tmp_path / "tied.onnx", target="qnn", soc=soc, calibration=[first]
+    )
+    with torch.no_grad():
+        rows, scores = map(decibels, model(first), on_htp(path, soc, ids=first))
+    assert rows > 70
+    assert scores > 50
+
+
+@pytest.mark.parametrize(("bits", "most_bytes"), [(4, 0.6), (2, 0.35)])
+def test_the_context_binary_holds_the_table_packed(tmp_path, bits, most_bytes):
+    table = embpack.quantize(torch.randn(8192, 256), bits=bits, group_size=32)
+    ids = torch.tensor([8191, 0, 77])
+    path = embpack.export(table, ids, tmp_path / "table.onnx", target="qnn")
+    for file in (path, tmp_path / "table_ctx_qnn.bin"):
+        assert file.stat().st_size < most_bytes * table.shape.numel()
+    assert decibels(table.lookup(ids), on_htp(path, ids=ids)[0]) > 70
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("mistral", 4), ("gpt2", 8)])
+def test_a_language_model_steps_through_its_cache(random_model, tmp_path, kind, bits):
+    model = random_model(kind, body_bits=bits)
+    path = embpack.export(model, None, tmp_path / "model.onnx", target="qnn", max_seq_len=12)
+    runner, ids = open_exported(path).runner, torch.randint(96, (12,))
+    runner.feed(ids.flip(0)[:5])
+    runner.reset()
+    on_cpu = StepRunner(runtime.cpu_session(path)).feed(ids)
+    assert decibels(model(ids[None]).logits[0], on_cpu) > 40
+    assert decibels(on_cpu, runner.feed(ids)) > 40
+    with pytest.raises(ValueError, match="13 tokens do not fit"):
+        runner.feed(ids[:1])
+
+
+def test_an_encoder_pools_only_its_tokens(random_model, word_tokenizer, tmp_path):
+    model, texts = random_model("bert", body_bits=8), ["w3 w4", "w5 w6 w7 w8 w9 w10 w11 w12"]
+    path = embpack.export(
+        model, None, tmp_path / "bert.onnx", target="qnn", tokenizer=word_tokenizer, max_seq_len=8
+    )
+    expected = EncoderRunner(model, word_tokenizer).embed(texts)
+    assert decibels(expected, open_exported(path).runner.embed(texts)) > 35
+
+
+def test_a_recipe_s_own_grids_are_kept(tmp_path):
+    model, x = QuantizedLinear(embpack.quantize(torch.randn(32, 32))), torch.randn(4, 32)
+    for place, scale in (("act_in", 2e-4), ("act_out", 1e-4)):  # the second clips
+        grid = activations.StaticQuantizer(scale=scale, zero_point=30000, low=0, high=65535)
+        activations.attach(model, place, grid)
+    path = embpack.export(model, x, tmp_path / "linear.onnx", target="qnn")
+    assert decibels(model(x), on_htp(path, input_1=x)[0]) > 50
+
+
+def test_refusals_name_the_remedy(random_model, tmp_path):
+    def export(model, inputs=None, **options):
+        embpack.export(model, inputs, tmp_path / "model.onnx", target="qnn", **options)
+
+    table = embpack.quantize(torch.randn(32, 32))
+    dynamic = QuantizedLinear(table)
+    activations.attach(dynamic, "act_in", activations.DynamicQuantizer(low=-128, high=127))
+    with pytest.raises(ValueError, match=r"q_proj.weight is float: .*--ptq 16a4w"):
+        export(random_model("mistral"))
+    with pytest.raises(ValueError, match=r"static 16-bit activations.*--ptq 16a4w"):
+        export(dynamic, torch.randn(2, 32))
+    with pytest.raises(ValueError, match=r"no form for embpack.bag"):
+        export(QuantizedEmbeddingBag(table), torch.tensor([[1, 2]]))
+    with pytest.raises(ValueError, match="SM8650 or SM8750"):
+        export(table, soc="SM1")
+    with pytest.raises(ValueError, match="40 positions"):
+        export(random_model("mistral"), max_seq_len=41)
+    with pytest.raises(ValueError, match=r"shapes \[\[3\]\], got \[\[4\]\]"):
+        export(table, calibration=[torch.arange(4)])
+    assert not list(tmp_path.iterdir())
