@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule
 from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map
 
 
@@ -43,6 +43,11 @@ def every_dim_dynamic(inputs: tuple[Any, ...], *, most: int | None = None) -> An
     return shapes
 
 
+def _is_fixed(size: Any, example: int) -> bool:
+    """Where a branch needs a size of 1, PyTorch keeps the symbol and bounds it by 2."""
+    return statically_known_true(size <= 2 if example == 1 else size == example)
+
+
 def _still_free(module: GraphModule, inputs: tuple[Any, ...], shapes: Any) -> Any:
     """A size that the first capture fixed stays fixed: the branch that fixed it is gone now."""
     kept = ShapesCollection()
@@ -50,7 +55,7 @@ def _still_free(module: GraphModule, inputs: tuple[Any, ...], shapes: Any) -> An
     for node, value in zip(placeholders, tree_leaves(inputs), strict=True):
         if isinstance(value, Tensor) and (dims := shapes[value]):
             sizes = getattr(node.meta.get("val"), "shape", ())
-            fixed = {axis for axis, size in enumerate(sizes) if is_concrete_int(size)}
+            fixed = {axis for axis, size in enumerate(sizes) if _is_fixed(size, value.shape[axis])}
             pairs = dims.items() if isinstance(dims, dict) else enumerate(dims)
             kept[value] = {axis: dim for axis, dim in pairs if axis not in fixed}
     return kept

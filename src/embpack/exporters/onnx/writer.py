@@ -32,9 +32,8 @@ class _Interface(NamedTuple):
 
 def _two_of_each(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """transformers takes short cuts for one text or one token, which would fix those sizes."""
-    if not all(
-        isinstance(x, Tensor) and x.dim() == 2 and x.shape == inputs[0].shape for x in inputs
-    ):
+    shapes = {x.shape if isinstance(x, Tensor) else () for x in inputs}
+    if [len(shape) for shape in shapes] != [2]:
         return inputs
     return tuple(x.repeat([2 if size == 1 else 1 for size in x.shape]) for x in inputs)
 
