@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from embpack.cli.eval import GATE_MISSED
 from embpack.cli.figures import say_results
-from embpack.cli.printing import note, quiet_libraries, say
+from embpack.cli.printing import complain, note, quiet_libraries, say
 from embpack.cli.quantize_file import quantize_file
 from embpack.sizes import format_bytes
 
@@ -49,6 +50,21 @@ def _say_summary(job: "Job", outcome: "Outcome") -> None:
     say(f"Export targets: {', '.join(targets) or 'none in this format; --target NAME picks one'}")
 
 
+def _run_search(
+    job: "Job", max_kl: float | None, min_cosine: float | None
+) -> tuple["Outcome", Any]:
+    from embpack.api.sizing import GoalQuantizer
+    from embpack.api.workflow import run_job
+    from embpack.evaluation.sizing import Goal, GoalMissedError
+
+    quantizer = GoalQuantizer(Goal(max_kl=max_kl, min_cosine=min_cosine))
+    try:
+        return run_job(quantizer.prepare(job), quantizer), quantizer.search
+    except GoalMissedError as error:
+        complain(f"{error}; nothing was saved")
+        raise typer.Exit(GATE_MISSED) from None
+
+
 def quantize(
     context: typer.Context,
     model: Annotated[
@@ -66,6 +82,12 @@ def quantize(
     ] = None,
     tiers: Annotated[
         str | None, _option("LIST", "Adaptive: the bit widths to use, such as 2,4,8.")
+    ] = None,
+    max_kl: Annotated[
+        float | None, _option("NATS", "Find about the smallest budget with at most this KL.")
+    ] = None,
+    min_cosine: Annotated[
+        float | None, _option("COSINE", "The same for an encoder, on --calibration's lines.")
     ] = None,
     bits: Annotated[int | None, _option("N", "Packed: 2, 3, 4, 6 or 8 bits for every row.")] = None,
     group_size: Annotated[
@@ -105,6 +127,9 @@ def quantize(
     params: Annotated[
         Path | None, _option("FILE", "The params.json of a Meta-style checkpoint.")
     ] = None,
+    report: Annotated[
+        Path | None, _option("FILE.html", "Also write a self-contained page of the figures.")
+    ] = None,
     seed: Annotated[int, _option("N", "The same seed gives the same tables.")] = 0,
     force: Annotated[bool, typer.Option("--force", help="Replace the model in DIR.")] = False,
 ) -> None:
@@ -130,6 +155,7 @@ def quantize(
         return
 
     from embpack.api import workflow
+    from embpack.evaluation.report import check_report_path, write_report
 
     quiet_libraries()
     job = workflow.Job(
@@ -150,7 +176,28 @@ def quantize(
         from embpack.api.recipes import recipe_quantizer
 
         quantizer = recipe_quantizer(ptq)
-    outcome = workflow.run_job(job, quantizer)
+    if report is not None:
+        check_report_path(report)
+    search = None
+    if max_kl is None and min_cosine is None:
+        outcome = workflow.run_job(job, quantizer)
+    elif ptq is not None:
+        raise ValueError("--max-kl and --min-cosine size the tables alone: leave out --ptq")
+    else:
+        outcome, search = _run_search(job, max_kl, min_cosine)
     results = workflow.measure(job, outcome)
     _say_summary(job, outcome)
+    if search is not None:
+        say(search)
     say_results(results)
+    if report is not None:
+        write_report(
+            report,
+            model,
+            results,
+            model=outcome.opened.model,
+            reference=outcome.reference,
+            tokenizer=outcome.opened.tokenizer,
+            search=search,
+        )
+        note(f"Wrote {report}")

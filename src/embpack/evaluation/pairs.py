@@ -13,6 +13,11 @@ MOST_CHARACTERS = 64_000_000
 _DIALECTS = (("\t", True), ("\t", False), (";", True), (",", True), ("|", True))
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _NO_VALUE = re.compile(r"[\W\d]*|#?n/?a|nan|null|none|inf", re.IGNORECASE)
+_NOT_A_NAME = re.compile(r"^#\w|[.!?。]$|\d[.,]\d|(\S+\s+){4}")
+_SCORE_NAME = re.compile("score|label|similarity|gold|rating|relatedness", re.IGNORECASE)
+_TEXT_NAME = re.compile("sent|text|question|query|phrase", re.IGNORECASE)
+
+Rows = dict[int, list[str]]  # cells, by line number
 
 
 class Pair(NamedTuple):
@@ -23,15 +28,16 @@ class Pair(NamedTuple):
 
 @dataclass
 class _Sheet:
-    """The rows that are not blank, by line number, as far as one dialect could read."""
+    """The rows that are not blank, as far as one dialect could read."""
 
-    rows: dict[int, list[str]]
+    rows: Rows
     error: str | None
 
-    def fitness(self) -> tuple[int, int]:
+    def fitness(self) -> tuple[int, ...]:
         filled = [[cell for cell in cells if cell] for cells in self.rows.values()]
         scored = [cells for cells in filled if len(cells) >= 3 and any(map(_is_number, cells))]
-        return sum(len(cells) == 3 for cells in scored), len(scored)
+        exact = sum(len(cells) == 3 for cells in scored)
+        return exact, len(scored), sum(len(cells) > 1 for cells in filled)
 
 
 def read_pairs(path: FilePath) -> list[Pair]:
@@ -41,7 +47,8 @@ def read_pairs(path: FilePath) -> list[Pair]:
     try:
         if sheet.error:
             raise ValueError(sheet.error)
-        pairs = _parse(_below_header(sheet.rows))
+        header, rows = _part_header(sheet.rows)
+        pairs = _parse(_named_columns(header, rows))
     except ValueError as error:
         raise ValueError(f"{path}, {error}") from None
     if len({pair.score for pair in pairs}) < 2:
@@ -85,17 +92,23 @@ def _is_number(cell: str) -> bool:
 def _is_header(cells: list[str]) -> bool:
     """Names only. A pair whose score is missing or misspelt must not pass for a header."""
     names = [cell for cell in cells if cell]
-    return len(names) >= 3 and not any(map(_NO_VALUE.fullmatch, names))
+    if len(names) < 3 or any(map(_NO_VALUE.fullmatch, names)):
+        return False
+    return bool(_SCORE_NAME.search(names[-1])) or not any(map(_NOT_A_NAME.search, names))
 
 
-def _below_header(rows: dict[int, list[str]]) -> dict[int, list[str]]:
-    start, has_header = 0, False
+def _part_header(rows: Rows) -> tuple[list[str], Rows]:
+    """The header, if there is one, and the rows below it and below any title."""
+    header: list[str] = []
+    start = 0
     for index, cells in enumerate(rows.values()):
         filled = [cell for cell in cells if cell]
         if len(filled) >= 3 and any(map(_is_number, filled)):
-            return dict(list(rows.items())[start:])
-        if not has_header and (_is_header(cells) or (len(filled) == 1 and start == index)):
-            start, has_header = index + 1, _is_header(cells)
+            return header, dict(list(rows.items())[start:])
+        if not header and _is_header(cells):
+            header, start = cells, index + 1
+        elif len(filled) == 1 and start == index:
+            start += 1
     line = next(iter(rows), 1)
     raise ValueError(
         f"line {line}: neither this row nor any below it holds two texts and a numeric score, "
@@ -103,7 +116,26 @@ def _below_header(rows: dict[int, list[str]]) -> dict[int, list[str]]:
     )
 
 
-def _parse(rows: dict[int, list[str]]) -> list[Pair]:
+def _named_columns(header: list[str], rows: Rows) -> Rows:
+    """Blank out any further columns, where the header says which three are meant."""
+    if sum(map(bool, header)) < 3 or len(header) == 3:
+        return rows
+    scores = [index for index, name in enumerate(header) if _SCORE_NAME.search(name)]
+    texts = [i for i, name in enumerate(header) if _TEXT_NAME.search(name) and i not in scores]
+    if (len(scores), len(texts)) != (1, 2):
+        return rows
+    others = set(range(len(header))) - {*scores, *texts}
+    return {
+        line: _without(cells, others) if len(cells) <= len(header) else cells
+        for line, cells in rows.items()
+    }
+
+
+def _without(cells: list[str], columns: set[int]) -> list[str]:
+    return ["" if index in columns else cell for index, cell in enumerate(cells)]
+
+
+def _parse(rows: Rows) -> list[Pair]:
     columns = _columns(rows)
     pairs = []
     marks: dict[str, int] = {}
@@ -124,7 +156,7 @@ def _parse(rows: dict[int, list[str]]) -> list[Pair]:
     return pairs
 
 
-def _columns(rows: dict[int, list[str]]) -> list[int]:
+def _columns(rows: Rows) -> list[int]:
     """Where the two texts and the score are: it is the last of the most numeric columns."""
     filled = ([index for index, cell in enumerate(cells) if cell] for cells in rows.values())
     columns = next((each for each in filled if len(each) == 3), [0, 1, 2])
@@ -140,5 +172,8 @@ def _misshapen(cells: list[str]) -> str:
     count = sum(map(bool, cells))
     found = f"expected two texts and a score, found {count} value{'s' * (count != 1)}"
     if count > 3:
-        return f"{found}; remove other columns, and quote a text or score that holds the separator"
+        return (
+            f"{found}; quote a value that holds the separator, and remove other columns or name "
+            "these three text1, text2 and score"
+        )
     return found if count < 3 else "the values are in other columns than on the lines above"

@@ -57,8 +57,7 @@ class Run:
     @property
     def start_ids(self) -> list[int]:
         """The start token, if the tokenizer puts one before every text."""
-        start = [self.tokenizer.bos_token_id]
-        return start if self.tokenizer.encode("a")[:1] == start else []
+        return start_ids(self.tokenizer)
 
     def encode_prompt(self, prompt: str) -> Tensor:
         """The prompt's ids, in the chat template if there is one. Refuses one that does not fit."""
@@ -84,6 +83,11 @@ class Run:
             logits = tuple(runner.feed(block).float() for runner in self.runners)
             require_comparable(logits[0], logits[-1])
             yield logits
+
+
+def start_ids(tokenizer: Any) -> list[int]:
+    start = [tokenizer.bos_token_id]
+    return start if tokenizer.encode("a")[:1] == start else []
 
 
 def require_comparable(ours: Tensor, reference: Tensor) -> None:

@@ -20,6 +20,7 @@ from embpack.evaluation.runners.encoders import (
 from embpack.evaluation.runners.files import is_exported, open_exported
 from embpack.evaluation.twins import Caster
 from embpack.integrations.opening import model_kind, open_model, open_source
+from embpack.integrations.sentence_transformers import is_sentence_transformer
 from embpack.texts import FilePath
 
 Model = nn.Module | Runner | FilePath
@@ -67,7 +68,7 @@ def _open(model: Model, tokenizer: Any, options: Options, caster: Caster) -> Sub
         return Subject(model, tokenizer)
     if isinstance(model, nn.Module):
         tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
-        return Subject(_runner(caster.ready(model), tokenizer, options), tokenizer)
+        return Subject(runner_for(caster.ready(model), tokenizer, options), tokenizer)
     if not isinstance(model, str | PathLike):
         raise TypeError(f"a model is a module, a runner or a path, got {type(model).__name__}")
     if is_exported(Path(model)):
@@ -76,7 +77,7 @@ def _open(model: Model, tokenizer: Any, options: Options, caster: Caster) -> Sub
     opened = open_model(model, dtype=options.torch_dtype)
     tokenizer = tokenizer if opened.tokenizer is None else opened.tokenizer
     source = opened.source if opened.packed else None
-    return Subject(_runner(opened.model, tokenizer, options), tokenizer, source, opened)
+    return Subject(runner_for(opened.model, tokenizer, options), tokenizer, source, opened)
 
 
 def _limited(subject: Subject, max_seq_len: int | None) -> Subject:
@@ -88,8 +89,8 @@ def _limited(subject: Subject, max_seq_len: int | None) -> Subject:
     return subject
 
 
-def _runner(model: nn.Module, tokenizer: Any, options: Options) -> Runner:
-    if hasattr(model, "encode") and isinstance(model, nn.Sequential):
+def runner_for(model: nn.Module, tokenizer: Any, options: Options) -> Runner:
+    if is_sentence_transformer(model):
         return SentenceRunner(model)
     if not hasattr(model, "get_input_embeddings"):
         if options.model_mode == "kv":

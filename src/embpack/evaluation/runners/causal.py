@@ -47,10 +47,8 @@ class CausalRunner(CachedRunner):
     def step(self, ids: Tensor, position: int) -> Tensor:
         if position == 0:
             self._cache = self._empty_cache()
-        output = self.model(
-            input_ids=ids[None].to(self._device), past_key_values=self._cache, use_cache=True
-        )
-        self._cache = getattr(output, "past_key_values", None)
+        output = self.model(input_ids=ids[None].to(self._device), cache=self._cache, use_cache=True)
+        self._cache = getattr(output, "cache", None)
         if self._cache is None:
             raise ValueError(f"{type(self.model).__name__} keeps no KV cache")
         return output.logits[0].cpu()

@@ -9,7 +9,7 @@ from embpack.quantizers.settings import LEAST_BUDGET, MOST_BUDGET
 FIRST_BUDGET = 3.5
 STEP = 0.05  # budgets are multiples of this
 CLOSE_ENOUGH = 0.12  # bits a weight that are not worth another fit
-MARGIN = 0.9  # aim below the limit, so that the unseen samples usually meet it at once
+MARGIN = 0.85  # aim below the limit, so that the unseen samples usually meet it at once
 # Each bit halves the error, and KL and 1 - cosine go with its square.
 USUAL_SLOPE, LEAST_SLOPE = math.log(4), math.log(2)
 TINY = 1e-12
@@ -71,7 +71,7 @@ class Search:
         unseen = self.goal.show(self.chosen.unseen_loss or 0)
         return (
             f"Budget {self.chosen.budget:g} meets {self.goal}: {unseen} on samples that the search "
-            f"did not see ({len(self.trials)} sizes tried)"
+            f"did not see ({len(self.trials)} size{'s' * (len(self.trials) > 1)} tried)"
         )
 
 
