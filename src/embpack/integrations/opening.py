@@ -17,7 +17,7 @@ from embpack.integrations.transformers.structure import ModelKind, model_kind, o
 from embpack.surgery import packed_tables
 from embpack.texts import FilePath
 
-__all__ = ["OpenedModel", "model_kind", "open_model", "open_source", "source_of"]
+__all__ = ["OpenedModel", "model_kind", "open_model", "open_source", "open_tokenizer", "source_of"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ def _open_checkpoint(path: str, params: FilePath | None, dtype: torch.dtype | No
     return model if dtype is None else model.to(dtype)
 
 
-def _open_tokenizer(name: FilePath) -> Any:
+def open_tokenizer(name: FilePath) -> Any:
     if Path(name).is_file() or Path(name).suffix in (".bin", ".model"):
         return llama2c.load_tokenizer(name)
     if (tokenizer := hub.load_tokenizer(os.fspath(name))) is None:
@@ -84,7 +84,7 @@ def open_model(
         _open_checkpoint(name, params, dtype) if is_checkpoint else load_model(name, dtype=dtype)
     )
     if tokenizer is not None:
-        opened = _open_tokenizer(tokenizer)
+        opened = open_tokenizer(tokenizer)
     elif is_checkpoint:
         opened = None
     else:

@@ -17,6 +17,7 @@ _BAG_OPTIONS = (
 )  # fmt: skip
 _LOOKUP_OPTIONS = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
 _PRODUCTS = ("matmul", "__matmul__", "mm")
+_IMITATIONS = ("to", "type_as", "empty_like", "zeros_like", "ones_like", "is_floating_point")
 # Attributes of a tensor that do not depend on its values.
 _DESCRIPTIVE = ("is_", "new_", "grad", "layout", "element_size", "itemsize", "nelement")
 
@@ -44,7 +45,6 @@ class PackedWeight:
     """
 
     __slots__ = ("table", "transposed")
-    requires_grad = False
     ndim = 2
 
     def __init__(self, table: Table, transposed: bool = False) -> None:
@@ -92,9 +92,32 @@ class PackedWeight:
     T = mT = property(t)
     data = property(detach, refuse_write)
 
+    def requires_grad_(self, requires_grad: bool = True) -> "PackedWeight":
+        return refuse_write() if requires_grad else self
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.requires_grad_(value)
+
     def to(self, *args: Any, **kwargs: Any) -> "PackedWeight":
         probe = self.table.data.new_empty(0, dtype=self.dtype).to(*args, **kwargs)
         return PackedWeight(self.table.to(probe.device, probe.dtype), self.transposed)
+
+    def float(self) -> "PackedWeight":
+        return self.to(torch.float32)
+
+    def index_select(self, dim: int, index: Tensor) -> Tensor:
+        if dim == 0 and not self.transposed:
+            return self.table.lookup(index.reshape(-1))
+        return self.dequantize().index_select(dim, index)
+
+    def _stand_in(self) -> Tensor:
+        """A tensor like this weight in all but its values, which takes no memory."""
+        return self.table.data.new_empty((), dtype=self.dtype).expand(self.shape)
 
     def dequantize(self) -> Tensor:
         """The whole matrix as a float tensor."""
@@ -125,7 +148,7 @@ class PackedWeight:
         if name.endswith("_"):
             return refuse_write
         if name.startswith(_DESCRIPTIVE):
-            return getattr(self.table.data.new_empty((), dtype=self.dtype).expand(self.shape), name)
+            return getattr(self._stand_in(), name)
         return getattr(self.dequantize(), name)
 
     @classmethod
@@ -134,16 +157,19 @@ class PackedWeight:
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
+        first = args[0] if args else kwargs.get("tensor")
         weight = args[1] if len(args) > 1 else kwargs.get("weight")
-        if isinstance(weight, PackedWeight) and args and not isinstance(args[0], PackedWeight):
-            result = weight._run_kernel(func, name, args[0], args[2:], kwargs)
+        if isinstance(weight, PackedWeight) and isinstance(first, Tensor):
+            result = weight._run_kernel(func, name, first, args[2:], kwargs)
             if result is not None:
                 return result
-        if name.endswith("_") and not name.endswith("__"):
-            written = args[0] if args else kwargs.get("tensor")
-            if isinstance(written, PackedWeight):
-                refuse_write()
-        args, kwargs = tree_map_only(PackedWeight, PackedWeight.dequantize, (args, kwargs))
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        if isinstance(first if is_in_place else kwargs.get("out"), PackedWeight):
+            refuse_write()
+        if name == "index_select" and isinstance(first, PackedWeight):
+            return first.index_select(*args[1:], **kwargs)
+        as_tensor = PackedWeight._stand_in if name in _IMITATIONS else PackedWeight.dequantize
+        args, kwargs = tree_map_only(PackedWeight, as_tensor, (args, kwargs))
         return func(*args, **kwargs)
 
     def _run_kernel(

@@ -1,14 +1,17 @@
 """Decides which tables to quantize and how, and refuses what would fail later."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from embpack.formats.targets import get_target
 from embpack.quantizers import Settings
+from embpack.quantizers.allocation import allocate
 from embpack.quantizers.settings import DEFAULT_BUDGET
 from embpack.quantizers.statistics import checked_importance
 from embpack.quantizers.survey import check_matrix, survey
@@ -62,6 +65,14 @@ def _for_its_use(group: Group, settings: Settings) -> tuple[Settings, Settings |
     return packed, None
 
 
+def _check_budget(weight: Tensor, settings: Settings) -> None:
+    """Raise BudgetError if even the narrowest tier is too large. Rows of zeros cost nothing."""
+    rows, width = weight.shape
+    stored = int(torch.linalg.vector_norm(weight, math.inf, dim=1).count_nonzero())
+    demands, counts = torch.tensor([0.0, 1.0]), torch.tensor([rows - stored, stored])
+    allocate(demands, counts, width, settings.scale_dtype or torch.float16, settings)
+
+
 def _planned(group: Group, settings: Settings, counts: Counts | None) -> PlannedTable:
     with naming(group):
         check_matrix(group.weight)
@@ -70,6 +81,8 @@ def _planned(group: Group, settings: Settings, counts: Counts | None) -> Planned
         settings, fallback = _for_its_use(group, settings)
         if not settings.wants_adaptive:
             settings.packed_format(width, peaks)
+        elif fallback is None and not settings.prune:
+            _check_budget(group.weight, settings)
         settings.check_importance(given=counts is not None)
         importance = None if counts is None else checked_importance(counts, rows)
     return PlannedTable(**vars(group), settings=settings, fallback=fallback, importance=importance)

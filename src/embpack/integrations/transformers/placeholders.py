@@ -69,7 +69,18 @@ def _hide_weight(module: nn.Module, state: dict[str, Any], prefix: str, metadata
     del state[prefix + "weight"]
 
 
+def _stand_in(table: Table) -> nn.Parameter:
+    """It has the table's rows, by which transformers sizes a tied bias, and about its bytes."""
+    per_row = table.nbytes // table.rows
+    rows = table.data.flatten()[: table.rows * per_row].view(table.rows, per_row)
+    parameter = nn.Parameter(rows, requires_grad=False)
+    parameter._is_hf_initialized = True  # type: ignore[attr-defined]
+    return parameter
+
+
 class Placeholders:
+    """Stands in for a model's tables until `swap`."""
+
     def __init__(self, model: Any, stored: Stored) -> None:
         tables = _tables_by_key(model, stored)
         self._tables = {key.removesuffix(".weight"): table for key, table in tables.items()}
@@ -86,9 +97,8 @@ class Placeholders:
         self._hooks = [
             module.register_state_dict_post_hook(_hide_weight) for module in self._weights
         ]
-        stand_ins = {table: nn.Parameter(table.data, False) for table in self._tables.values()}
+        stand_ins = {table: _stand_in(table) for table in self._tables.values()}
         for name, table in self._tables.items():
-            stand_ins[table]._is_hf_initialized = True  # type: ignore[attr-defined]
             model.get_submodule(name).weight = stand_ins[table]
         keys = [weight_key(names[0]) for names in stored.tables]
         model._keys_to_ignore_on_load_unexpected = {
