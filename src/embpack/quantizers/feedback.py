@@ -32,7 +32,7 @@ def encode_calibrated(
     for rows, out in zip(weight.detach().split(step), data.split(step), strict=True):
         columns = rows.to("cpu", torch.float32).T[order].contiguous()
         codes = torch.empty(columns.shape, dtype=torch.uint8)
-        scales, origins = torch.empty(2, fmt.groups, len(rows))
+        scales, origins = columns.new_empty(2, fmt.groups, len(rows))
         for group, span in groups:
             values, errors = columns[span], columns[: span.start]
             values.addmm_(feedback.carry[span, : span.start], errors, alpha=-1)
@@ -62,8 +62,9 @@ def _range_shares(fmt: Format, *, thorough: bool) -> Tensor:
     least = _LEAST_RANGE[fmt.bits] ** (2 if fmt.group_width >= _WIDE_GROUP else 1)
     count = 3 if fmt.bits == 8 else 16 if thorough else 8
     if fmt.group_width >= _WIDE_GROUP:
-        return torch.linspace(1, least, min(count, 8))[:, None]
-    return torch.cat([torch.ones(1), torch.linspace(least, 2 - least, count - 1)])[:, None]
+        return torch.linspace(1, least, min(count, 8), dtype=torch.float32)[:, None]
+    shares = torch.linspace(least, 2 - least, count - 1, dtype=torch.float32)
+    return torch.cat([shares.new_ones(1), shares])[:, None]
 
 
 def _candidate_grids(

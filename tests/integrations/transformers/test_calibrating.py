@@ -6,7 +6,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from embpack.integrations.transformers.calibrating import calibrate
-from embpack.integrations.transformers.priors import token_prior
+from embpack.integrations.transformers.priors import chat_ids, token_prior
 from embpack.integrations.transformers.sampling import sample_ids
 from embpack.quantizers import Settings, fit
 
@@ -40,7 +40,7 @@ def build(kind, **changes):
     sizes |= {"num_attention_heads": 2, "intermediate_size": 32, "max_position_embeddings": 24}
     if kind == "t5":
         config = transformers.T5Config(
-            vocab_size=ROWS, d_model=WIDTH, d_kv=8, d_ff=32, num_layers=1, decoder_start_token_id=0
+            vocab_size=ROWS, d_model=WIDTH, d_kv=8, d_ff=32, num_layers=1
         )
         return transformers.T5ForConditionalGeneration(config)
     if kind == "gpt2":
@@ -152,3 +152,9 @@ def test_the_prior_favours_bytes_and_rare_scripts_over_late_latin_tokens():
     assert prior.sum() == pytest.approx(1)
     assert prior[10_000:10_100].min() > 5 * prior[9_999]
     assert not prior[10_100:].any()
+
+
+def test_a_template_that_prints_the_date_gives_the_same_ids_every_day(tokenizer):
+    dated = copy.deepcopy(tokenizer)
+    dated.chat_template = "{{ strftime_now('%Y-%m-%d') }}"
+    assert dated.decode(chat_ids(dated, ["a"])).strip() == "%Y-%m-%d"

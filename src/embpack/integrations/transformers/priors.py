@@ -58,7 +58,11 @@ def chat_ids(tokenizer: Any, messages: list[str]) -> list[int]:
     roles = ("user", "assistant")
     turns = [{"role": roles[turn % 2], "content": text} for turn, text in enumerate(messages)]
     try:
-        text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        # Some templates print today's date, and a table's bytes must not vary with it.
+        template = tokenizer.get_chat_template().replace("strftime_now(", "(")
+        text = tokenizer.apply_chat_template(
+            turns, chat_template=template, tokenize=False, add_generation_prompt=True
+        )
     except (TemplateError, TypeError, ValueError):  # it wants tools, images or a template's name
         return []
     return tokenizer.encode(text, add_special_tokens=False)

@@ -30,7 +30,8 @@ def context_length(model: Any, wanted: int) -> int:
 def _draw(shares: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """`[..., count]` indices into the last dimension. Much faster than `torch.multinomial`."""
     totals = shares.cumsum(-1)
-    points = torch.rand(*shares.shape[:-1], count, generator=generator).to(totals)
+    points = torch.rand(*shares.shape[:-1], count, generator=generator, dtype=torch.float32)
+    points = points.to(totals)
     return torch.searchsorted(totals, points * totals[..., -1:]).clamp(max=shares.shape[-1] - 1)
 
 
@@ -90,10 +91,10 @@ def _generate(model: Any, ids: Tensor, length: int, chooser: _Chooser) -> Tensor
 
     # The model's own settings would add penalties and beams, and stop at the end of a text.
     own = model.generation_config
+    starts = (own.decoder_start_token_id, own.bos_token_id, own.pad_token_id, 0)
     plain = GenerationConfig(
         max_length=length,
-        bos_token_id=own.bos_token_id,
-        decoder_start_token_id=own.decoder_start_token_id,
+        decoder_start_token_id=next(start for start in starts if start is not None),
         use_cache=True,
     )
     ids = ids.to(model.device)
