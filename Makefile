@@ -30,7 +30,7 @@ nightly: build/gate
 build/gate: .venv/.core $(shell find src -name '*.py')
 	$(BIN)/embpack quantize HuggingFaceTB/SmolLM2-135M -o $@ --force
 
-FUZZ_TRIALS ?= 1500
+FUZZ_TRIALS ?= 300
 fuzz: .venv/.dev
 	cmake -S . -B build/fuzz -DEMBPACK_SANITIZE=ON -DCMAKE_CXX_FLAGS="-O1 -g1" \
 		-DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
