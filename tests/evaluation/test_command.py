@@ -48,6 +48,7 @@ def test_several_methods_print_only_json_against_the_recorded_source(
         "DIR --methods sqnr,prompt",
         "DIR --methods=sqnr --methods prompt",
         "--methods sqnr prompt DIR",
+        "--seed 1 DIR --methods sqnr prompt --prompt --tasks",
     ],
 )
 def test_ways_to_list_methods(cli, folders, words):
@@ -101,6 +102,18 @@ def test_a_wrong_call_gives_status_2_and_one_line(cli, folders, words, message):
     status, out, err = cli("eval", folders / model, *flags)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+def test_a_flag_that_no_method_reads_is_pointed_out(cli, folders, text_file):
+    err = cli("eval", folders / "lm-packed", "--methods", "sqnr", "--text", text_file)[2]
+    assert "--text had no effect" in err
+
+
+def test_a_model_without_a_tokenizer_takes_one_by_name(cli, folders, llama, tmp_path):
+    llama.save_pretrained(tmp_path)
+    command = ["eval", tmp_path, "--methods", "prompt", "--max-new-tokens", 1]
+    assert "--tokenizer" in cli(*command)[2]
+    assert cli(*command, "--tokenizer", folders / "lm")[0] == 0
 
 
 def test_a_source_that_moved_is_named_with_the_remedy(cli, folders, tmp_path):

@@ -16,28 +16,30 @@ from embpack.cli.printing import note, quiet_libraries
 GATE_MISSED = 1
 PROGRESS_SECONDS = 10
 _LISTS = ("--methods", "--tasks")
+_BUILT_IN = {"prompt", "sqnr", "perplexity", "tasks", "similarity", "layers"}
+_READERS = {"text": {"perplexity", "similarity"}, "pairs": {"similarity"}, "tasks": {"tasks"}}
 
 
 class EvalCommand(TyperCommand):
     """Lets a list follow its flag, as in `--methods prompt sqnr`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spread: list[str] = []
-        flag = None
-        for argument in args:
-            if argument.startswith("-"):
-                flag = next((name for name in _LISTS if argument.split("=")[0] == name), None)
-            elif flag and spread[-1] != flag:
-                if flag == "--methods" and not self._names_model(args) and Path(argument).is_dir():
-                    flag = None
-                else:
-                    spread.append(flag)
-            spread.append(argument)
+        valued = {name for p in self.params if not getattr(p, "is_flag", True) for name in p.opts}
+        listed: dict[int, str] = {}  # each further value's place, and its flag
+        flag, is_value, has_model = "", False, False
+        for place, argument in enumerate(args):
+            if is_value:
+                is_value = False
+            elif argument.startswith("-"):
+                flag, is_value = argument.partition("=")[0], argument in valued
+            elif flag in _LISTS:
+                listed[place] = flag
+            else:
+                has_model = True
+        if listed and not has_model:
+            listed.popitem()  # `--methods sqnr MODEL`
+        spread = [f"{listed[i]}={word}" if i in listed else word for i, word in enumerate(args)]
         return super().parse_args(ctx, spread)
-
-    @staticmethod
-    def _names_model(args: list[str]) -> bool:
-        return not args[0].startswith("-")
 
 
 def _option(help: str, metavar: str | None = None) -> Any:
@@ -58,6 +60,9 @@ def evaluate(
     ] = None,
     reference: Annotated[
         str | None, _option("The float model. By default, what MODEL was made from.", "MODEL")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, _option("A hub name, folder or file, if MODEL has no tokenizer.", "NAME")
     ] = None,
     prompt: Annotated[
         str | None, _option("For prompt and sqnr. By default, built-in text.", "TEXT")
@@ -135,7 +140,10 @@ def evaluate(
         check_report_path(report)
     quiet_libraries()
     with redirect_stdout(sys.stderr):  # libraries and users' methods may print
-        done = run_methods(model, reference, names, options, gates=gates, progress=_progress())
+        done = run_methods(
+            model, reference, names, options, tokenizer=tokenizer, gates=gates, progress=_progress()
+        )
+    _note_unread(options, set(done.results))
     verdicts = gates.judge(done.results)
     (say_results_json if as_json else say_results)(done.results)
     for verdict in verdicts:
@@ -144,6 +152,12 @@ def evaluate(
         _write_report(report, model, reference, done, verdicts)
     if not all(verdict.passed for verdict in verdicts):
         raise typer.Exit(GATE_MISSED)
+
+
+def _note_unread(options: Any, methods: set[str]) -> None:
+    for name, readers in _READERS.items():
+        if getattr(options, name) and methods <= _BUILT_IN - readers:
+            note(f"--{name} had no effect: it is for --methods {' or '.join(sorted(readers))}")
 
 
 def _write_report(path: Path, model: str, reference: str | None, done: Any, verdicts: Any) -> None:

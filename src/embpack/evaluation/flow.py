@@ -46,7 +46,7 @@ def evaluate(
             the model that this was made from.
         methods: "prompt", "sqnr", "perplexity", "tasks", "similarity", "layers", or your own.
             By default "sqnr" ("similarity" for an encoder), and those that the options call for.
-        tokenizer: A transformers tokenizer. A folder or file brings its own.
+        tokenizer: A transformers tokenizer or its name. A folder or file brings its own.
         progress: Called now and then with a line about the work in hand.
         options: prompt, chat_template, temperature, seed, max_new_tokens, text, max_tokens, pairs,
             tasks, limit, num_fewshot, include_path, model_mode, max_seq_len, dtype, extra.

@@ -19,13 +19,13 @@ from embpack.evaluation.runners.encoders import (
 )
 from embpack.evaluation.runners.files import is_exported, open_exported
 from embpack.evaluation.twins import Caster
-from embpack.integrations.opening import model_kind, open_model, open_source
+from embpack.integrations.opening import model_kind, open_model, open_source, open_tokenizer
 from embpack.integrations.sentence_transformers import is_sentence_transformer
 from embpack.texts import FilePath
 
 Model = nn.Module | Runner | FilePath
 
-NO_TOKENIZER = "the model has no tokenizer to turn text into ids: pass tokenizer="
+NO_TOKENIZER = "the model has no tokenizer to turn text into ids: pass tokenizer= or --tokenizer"
 _ENCODERS = {"masked": MaskedRunner, "encoder-decoder": Seq2SeqRunner, "encoder": EncoderRunner}
 
 
@@ -34,7 +34,11 @@ def open_subjects(
 ) -> tuple[Subject, Subject | None]:
     """The model and its reference, which by default is the model that it was made from."""
     caster = Caster(options.torch_dtype)
+    if isinstance(tokenizer, str | PathLike):
+        tokenizer = open_tokenizer(tokenizer)
     subject = _open(model, tokenizer, options, caster)
+    if tokenizer is not None:
+        subject = replace(subject, tokenizer=tokenizer)
     if reference is None and subject.source is None:
         return subject, None
     if reference is None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import cast
 
 from torch import nn
 
@@ -10,7 +11,7 @@ from embpack.integrations.transformers.structure import outermost_models, token_
 from embpack.nn import QuantizedModule, module_kind
 from embpack.sizes import format_bytes
 from embpack.surgery import packed_tables
-from embpack.tables import AdaptiveTable, Table
+from embpack.tables import AdaptiveTable, PackedTable, Table
 
 PARTS = ("Embedding tables and head", "Attention", "Feed-forward", "Everything else")
 _ATTENTION = re.compile("attn|attention", re.IGNORECASE)
@@ -76,8 +77,10 @@ def _tier_blocks(model: nn.Module) -> Iterator[Markup]:
         yield tag("h3", " = ".join(names))
         size = f"{found.bits_per_weight:.2f} bits a weight, {format_bytes(found.nbytes)}"
         yield note(f"{found.rows:,} × {found.width:,}; {found.format}; {size}")
-        tiers = found.tiers if isinstance(found, AdaptiveTable) else {found.format.bits: found}
-        counts = [(f"{bits}-bit", tier.rows, tier.nbytes) for bits, tier in tiers.items()]
+        tiers = (
+            found.tiers.values() if isinstance(found, AdaptiveTable) else [cast(PackedTable, found)]
+        )
+        counts = [(f"{tier.format.bits}-bit", tier.rows, tier.nbytes) for tier in tiers]
         counts.insert(0, ("zeros", found.rows - sum(rows for _, rows, _ in counts), 0))
         most = max(rows for _, rows, _ in counts)
         lines = [

@@ -8,8 +8,9 @@ from embpack.quantizers.settings import LEAST_BUDGET, MOST_BUDGET
 
 FIRST_BUDGET = 3.5
 STEP = 0.05  # budgets are multiples of this
-CLOSE_ENOUGH = 0.12  # bits a weight that are not worth another fit
-MARGIN = 0.85  # aim below the limit, so that the unseen samples usually meet it at once
+CLOSE_ENOUGH = 0.08  # bits a weight that are not worth another fit
+MARGIN = 0.93  # stay below the limit, so that the unseen samples usually meet it at once
+OVERSHOOT = 0.9  # guess a little high, since a near miss costs another fit
 # Each bit halves the error, and KL and 1 - cosine go with its square.
 USUAL_SLOPE, LEAST_SLOPE = math.log(4), math.log(2)
 TINY = 1e-12
@@ -130,7 +131,7 @@ def _next_budget(trials: list[Trial], aim: float, too_small: float) -> float | N
     is_good = best.loss <= aim and best.budget > too_small
     smaller = [trial for trial in trials if trial.budget < best.budget]
     below = max(smaller, key=_budget, default=None)
-    guess = _crossing(best, below, aim)
+    guess = _crossing(best, below, aim * OVERSHOOT)
     if not is_good:
         floor = max(best.budget, too_small)
         return None if floor >= MOST_BUDGET else _round_up(max(guess, floor + 2 * STEP))
