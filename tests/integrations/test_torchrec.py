@@ -11,6 +11,9 @@ from embpack.nn import QuantizedModule
 
 torchrec = pytest.importorskip("torchrec")
 
+from torchrec.distributed.planner import ParameterConstraints  # noqa: E402
+from torchrec.distributed.quant_embeddingbag import QuantEmbeddingBagCollectionSharder  # noqa: E402
+from torchrec.inference.modules import shard_quant_model  # noqa: E402
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection  # noqa: E402
 from torchrec.modules.fp_embedding_modules import (  # noqa: E402
     FeatureProcessedEmbeddingBagCollection,
@@ -209,3 +212,31 @@ def test_fbgemm_refuses_what_it_cannot_run():
     grouped = embpack.quantize(torch.randn(50, 64))
     with pytest.raises(ValueError, match=r'b has width 64 .* target="fbgemm"'):
         embpack.to_fbgemm(embpack.TableCollection({"a": table, "b": grouped}, mode="sum"))
+
+
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
+def test_torchrec_shards_what_was_handed_over(sharding, monkeypatch):
+    # Without this, TorchRec puts its shards on CUDA whatever the plan says.
+    monkeypatch.setattr("torchrec.distributed.global_settings.PROPOGATE_DEVICE", True)
+    config = torchrec.EmbeddingBagConfig(name="user", num_embeddings=400, embedding_dim=64)
+    model = nn.Sequential(torchrec.EmbeddingBagCollection([config]))
+    embpack.quantize_model(model, target="fbgemm")
+    features = torchrec.KeyedJaggedTensor(
+        ["user"], torch.tensor([0, 399, 7, 250]), lengths=torch.tensor([2, 0, 2])
+    )
+    ours = model(features)
+    embpack.to_torchrec(model, quant_state_dict_split_scale_bias=True)
+    state = model.state_dict()
+
+    sharded, plan = shard_quant_model(
+        model,
+        world_size=2,
+        compute_device="cpu",
+        sharding_device="cpu",
+        sharders=[QuantEmbeddingBagCollectionSharder()],
+        constraints={"user": ParameterConstraints(sharding_types=[sharding])},
+    )
+    sharded.load_state_dict(state)
+
+    assert plan.plan["0"]["user"].sharding_type == sharding
+    assert_same_keyed(sharded(features), ours)

@@ -205,6 +205,17 @@ def test_wrong_counts_are_named(tmp_path, source, out, values, settings, message
         embpack.quantize_file(source, out, importance=tmp_path / "counts.npy", **settings)
 
 
+@pytest.mark.parametrize("settings", [{"budget": 3}, {"bits": 4, "target": "fbgemm"}])
+def test_a_table_that_cannot_work_is_refused_before_the_long_passes(
+    tmp_path, out, weight, settings
+):
+    save_file({"large": weight, "tiny": torch.randn(10, 3)}, tmp_path / "float.safetensors")
+    with pytest.raises(ValueError, match=r"^tiny: "):
+        embpack.quantize_file(
+            tmp_path / "float.safetensors", out, only="*", progress=kill_at(1), **settings
+        )
+
+
 def test_the_command_picks_tables_and_reports_what_it_left(tmp_path, capsys):
     tensors = {
         "users.weight": torch.randn(500, 64).bfloat16(),

@@ -78,6 +78,15 @@ def test_metadata_that_names_code_is_refused_and_not_run(checkpoint, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize(
+    "claim", [b"Nr\xff\xff\xff\x7f.", b"\x96" + bytes([0, 0, 0, 0, 8, 0, 0, 0])]
+)
+def test_metadata_that_claims_an_absurd_size_is_refused(tmp_path, claim):
+    (tmp_path / ".metadata").write_bytes(b"\x80\x05" + claim)
+    with pytest.raises(ValueError, match=r"claims a size|expected \d+ bytes"):
+        open_source(tmp_path)
+
+
 def place(metadata):
     return metadata.storage_data[MetadataIndex("model.items", (0, 0))]
 

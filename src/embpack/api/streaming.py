@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from embpack.distributed.group import RankTeam
-from embpack.formats import Grid, GroupSize
-from embpack.quantizers.settings import Method, Settings
+from embpack.quantizers.settings import Settings
 from embpack.streaming import Request, stream_tables
 from embpack.streaming.journal import Progress, Team
 from embpack.surgery.report import Report
@@ -23,24 +22,15 @@ def quantize_file(
     source: FilePath,
     output: FilePath,
     *,
-    bits: int | None = None,
-    group_size: GroupSize | None = None,
-    grid: Grid | None = None,
-    scale_dtype: torch.dtype | None = None,
-    method: Method | None = None,
-    budget: float | None = None,
-    tiers: Sequence[int] | None = None,
     importance: FilePath | None = None,
-    prune: bool = False,
-    target: str | None = None,
-    seed: int = 0,
     only: str | Sequence[str] | None = None,
     skip: str | Sequence[str] | None = None,
     force: bool = False,
     process_group: "dist.ProcessGroup | None" = None,
     progress: Progress | None = None,
+    **settings: Any,
 ) -> Report:
-    """Quantize the tables in a file without loading them. The settings are those of `quantize`.
+    """Quantize the tables in a file without loading them.
 
     After a kill, the same call resumes and ends with the same bytes. `embpack.load(output)` gives
     a dict of the tables, or the one table of a .npy file.
@@ -50,30 +40,18 @@ def quantize_file(
         output: A folder, or a .safetensors file.
         importance: A file of access counts, one a row: .npy for one table, or .safetensors with
             a vector under each table's name. Needs `budget`.
-        prune: Store nothing for rows whose count is 0. They read as zeros.
         only: Globs of the tensors to quantize. By default, float matrices of 4,096 weights or more.
         skip: Globs of tensors to leave out.
         force: Replace an existing output, or an unfinished run that had other settings or inputs.
         process_group: Share the rows among these ranks. All make the same call, and see the same
             files. The group needs a CPU backend, such as gloo.
         progress: Called with a pass's name, the bytes that it has read, and those that it will.
+        settings: Those of `quantize`, such as bits, budget or prune.
     """
-    settings = Settings(
-        bits=bits,
-        group_size=group_size,
-        grid=grid,
-        scale_dtype=scale_dtype,
-        method=method,
-        budget=budget,
-        tiers=None if tiers is None else tuple(tiers),
-        prune=prune,
-        target=target,
-        seed=seed,
-    )
     request = Request(
         source=Path(source),
         output=Path(output),
-        settings=settings,
+        settings=Settings(**settings),
         only=_globs(only),
         skip=_globs(skip),
         importance=None if importance is None else Path(importance),

@@ -12,7 +12,9 @@ from embpack.sizes import format_bytes
 if TYPE_CHECKING:
     from embpack.quantizers import Settings
     from embpack.streaming.journal import Progress
+    from embpack.surgery import Report
 
+_NAMES_SHOWN = 5
 _FILE_OPTIONS = ("importance", "only", "skip", "force")
 
 
@@ -48,6 +50,16 @@ def _progress_bars() -> Iterator["Progress"]:
         yield show
 
 
+def _say_report(report: "Report", output: Path) -> None:
+    for entry in report.tables:
+        say(entry)
+    if left := [entry.names[0] for entry in report.skipped]:
+        more = f" and {len(left) - _NAMES_SHOWN} more" if len(left) > _NAMES_SHOWN else ""
+        say(f"Not copied to the output: {', '.join(left[:_NAMES_SHOWN])}{more}")
+    before, after = format_bytes(report.bytes_before), format_bytes(report.bytes_after)
+    say(f"Saved: {output} ({before} -> {after})")
+
+
 def quantize_file(
     source: Path, output: Path, settings: "Settings", options: dict[str, Any]
 ) -> None:
@@ -68,5 +80,4 @@ def quantize_file(
                 source, output, process_group=group, progress=progress, **keywords
             )
     if speaking:
-        say(report)
-        say(f"Saved: {output}")
+        _say_report(report, output)

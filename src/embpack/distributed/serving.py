@@ -140,7 +140,7 @@ def load_sharded(path: FilePath, *, process_group: dist.ProcessGroup | None = No
     """Open a saved table, or a dict of them, with an equal share of the rows on each rank.
 
     Every rank of the group calls it. The file records no sharding, so any number of ranks can open
-    it, and each reads only its own rows.
+    it, and each keeps only its own rows.
     """
     rank, ranks = dist.get_rank(process_group), dist.get_world_size(process_group)
 

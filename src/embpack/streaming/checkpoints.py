@@ -5,6 +5,7 @@ torch's own reader runs whatever the pickled `.metadata` names, and holds a whol
 
 import io
 import pickle
+import pickletools
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -15,7 +16,7 @@ import torch
 from embpack.streaming.stored import StoredTensor, Tile
 
 METADATA_NAME = ".metadata"
-MAX_METADATA_BYTES = 1 << 30
+MAX_METADATA_BYTES = 1 << 28
 
 
 class _Record:
@@ -59,6 +60,14 @@ class _MetadataUnpickler(pickle.Unpickler):
         )
 
 
+def _unpickle(content: bytes) -> Any:
+    # The unpickler allocates whatever a length or an index claims. This walk allocates nothing.
+    for opcode, argument, _ in pickletools.genops(content):
+        if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and (argument or 0) > len(content):
+            raise pickle.UnpicklingError(f"it claims a size of {argument:,}")
+    return _MetadataUnpickler(io.BytesIO(content)).load()
+
+
 class _Window(io.RawIOBase):
     """A range of a file, as a file: a shard is a `torch.save` archive inside a larger one."""
 
@@ -83,14 +92,14 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder, self.metadata_path = folder, folder / METADATA_NAME
         if self.metadata_path.stat().st_size > MAX_METADATA_BYTES:
-            raise ValueError(f"{self.metadata_path} is over the limit of 1 GiB")
+            raise ValueError(f"{self.metadata_path} is over the limit of 256 MiB")
         try:
             self._read_metadata()
         except Exception as error:  # a damaged pickle can raise anything
             raise ValueError(f"{self.metadata_path} cannot be read: {error!r}") from None
 
     def _read_metadata(self) -> None:
-        metadata = _MetadataUnpickler(io.BytesIO(self.metadata_path.read_bytes())).load().state
+        metadata = _unpickle(self.metadata_path.read_bytes()).state
         self.listing: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         self._shards: dict[str, list[tuple[torch.Size, torch.Size, dict[str, Any]]]] = {}
         places = {

@@ -112,9 +112,14 @@ class PackedJob(TableJob):
 
     def passes(self) -> dict[str, list[Step]]:
         return {
+            "choosing": [self.step("choice", self._choose)],
             "surveying": self.span_steps("survey", self._survey),
             "planning": [self.step("plan", self._plan)],
         }
+
+    def _choose(self) -> Result:
+        """A target may refuse the width, which should not take a pass to learn."""
+        return format_result(self.settings.packed_format(self.weight.width))
 
     def _survey(self, index: int) -> Result:
         each = (survey(chunk, rows.start) for rows, chunk in self.chunks(index))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,8 @@ def stream_tables(request: Request, team: Team, progress: Progress | None = None
                 if request.settings.wants_adaptive
                 else PackedJob(*common)
             )
-        _run(jobs, journal, single=source.unnamed)
+        _plan(list(jobs.values()), journal)
+        _write(jobs, journal, single=source.unnamed)
         with team.together():
             if changes := journal.changes(_describe(request, weights, inputs)):
                 raise ValueError(f"an input changed while it was read: {'; '.join(changes)}")
@@ -95,10 +96,18 @@ def _describe(
     }
 
 
-def _run(jobs: Mapping[str, TableJob], journal: Journal, *, single: bool) -> None:
-    passes = [job.passes() for job in jobs.values()]
+def _plan(jobs: list[TableJob], journal: Journal) -> None:
+    passes = [job.passes() for job in jobs]
+    # Small tables are those that miss a budget, so they go first, and off the progress bar.
+    small = [own for job, own in zip(jobs, passes, strict=True) if len(job.spans) == 1]
+    if len(small) < len(jobs):
+        for name in passes[0]:
+            journal.run(name, [replace(step, weight=0) for own in small for step in own[name]])
     for name in passes[0]:
         journal.run(name, [step for own in passes for step in own[name]])
+
+
+def _write(jobs: Mapping[str, TableJob], journal: Journal, *, single: bool) -> None:
     output = Output(
         journal.folder / DRAFT_NAME,
         {name: job.data_shape for name, job in jobs.items()},

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -95,9 +94,9 @@ def _matches(name: str, globs: Sequence[str]) -> bool:
 def choose_tables(source: Source, only: Sequence[str], skip: Sequence[str]) -> list[str]:
     """The float matrices that `only` names, or else all but the small ones; less `skip`."""
     matrices = {
-        name: prod(shape)
+        name: shape[0] * shape[1]
         for name, (shape, dtype) in sorted(source.listing.items())
-        if len(shape) == 2 and dtype.is_floating_point and prod(shape)
+        if len(shape) == 2 and dtype.is_floating_point and all(shape)
     }
     for glob in (*only, *skip):
         if not any(_matches(name, [glob]) for name in matrices):

@@ -80,6 +80,7 @@ class QuantizedEmbeddingBagCollection(EmbeddingBagCollection):
 
 def convert_collections(model: nn.Module) -> None:
     """A subclass keeps its own `forward`, which reaches each quantized table by itself."""
+    module: Any
     for module in model.modules():
         if type(module) is EmbeddingBagCollection and any(
             isinstance(bag, QuantizedModule) for bag in module.embedding_bags.values()
