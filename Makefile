@@ -20,7 +20,7 @@ lint: .venv/.dev
 
 # The real model, quantized with the defaults, must stay this close to its float self.
 gate: build/gate
-	$(BIN)/embpack eval $< --methods sqnr --min-sqnr 20 --max-kl 0.01
+	$(BIN)/embpack eval $< --methods sqnr --min-sqnr 25 --max-kl 0.007
 
 EMBPACK_DATA ?= ../shared/data
 nightly: build/gate

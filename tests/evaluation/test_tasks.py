@@ -115,3 +115,7 @@ def test_an_unreachable_data_set_is_reported_before_any_model_loads(monkeypatch)
     with pytest.raises(ConnectionError, match=r"cannot reach the data set of far.*--include-path"):
         embpack.evaluate("no model", methods=["tasks"], tasks=[task])
     assert tries == [loading.HUB_TIMEOUT]
+
+
+def test_one_of_lm_evals_own_tasks_is_found_without_indexing_them_all():
+    assert loading._manager(["wikitext"], None).all_tasks == ["wikitext"]

@@ -157,7 +157,7 @@ def _measure(
         tokenizer = reference.tokenizer
     if tokenizer is None and isinstance(subject.runner, LogitsRunner):
         raise ValueError(NO_TOKENIZER)
-    progress(method.name)
+    progress(f"Measuring {method.name}")
     figures = method.measure(
         Run(
             model=subject.runner,

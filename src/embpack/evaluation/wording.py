@@ -61,7 +61,8 @@ def _tasks(figures: Figures) -> Iterator[Row]:
 
 def _similarity(figures: Figures) -> Iterator[Row]:
     if "cosine" in figures:
-        spread = f"worst {figures['worst_cosine']:.5f} of {figures['texts']:,} texts"
+        texts = "built-in texts in many languages" if figures.get("built_in") else "texts"
+        spread = f"worst {figures['worst_cosine']:.5f} of {figures['texts']:,} {texts}"
         yield "cosine to float", f"{figures['cosine']:.5f} ({spread})"
     if "spearman" in figures:
         yield "Spearman", f"{figures['spearman']:.4f} on {figures['pairs']:,} pairs"

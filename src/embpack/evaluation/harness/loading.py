@@ -34,9 +34,15 @@ def load_tasks(specs: Sequence[Spec], include_path: FilePath | None) -> Any:
             spec if isinstance(spec, str) else str(spec.get("task")) for spec in specs
         )
         raise ConnectionError(
-            f"cannot reach the data set of {names} ({str(error).strip().splitlines()[0]}); "
+            f"cannot reach the data set of {names} ({_cause(error)}); "
             "run where it can be downloaded, or give a task over a local file with --include-path"
         ) from error
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, FileNotFoundError):  # its text is a page about local paths and caches
+        return "it is not cached, and the hub does not serve it"
+    return str(error).strip().partition("\n")[0]
 
 
 def _manager(specs: Sequence[Spec], include_path: FilePath | None) -> Any:
@@ -45,8 +51,12 @@ def _manager(specs: Sequence[Spec], include_path: FilePath | None) -> Any:
     tasks = require("lm_eval.tasks", "lm-eval")
     folder = include_path and str(include_path)
     names = [spec for spec in specs if isinstance(spec, str) and not Path(spec).is_file()]
-    manager = tasks.TaskManager(include_path=folder, include_defaults=False)
-    if not set(names) <= set(manager.all_subtasks):  # indexing lm-eval's own takes seconds
+    # Indexing all of lm-eval's files takes seconds, and a task mostly lies in a folder named alike.
+    shipped = sorted(Path(tasks.__file__).parent.iterdir())
+    likely = [str(d) for d in shipped if any(f"{name}_".startswith(f"{d.name}_") for name in names)]
+    places = [*likely, folder] if folder else likely
+    manager = tasks.TaskManager(include_path=places, include_defaults=False)
+    if not set(names) <= set(manager.all_subtasks):
         manager = tasks.TaskManager(include_path=folder)
     for name in set(names) - set(manager.all_tasks):
         close = difflib.get_close_matches(name, manager.all_tasks)

@@ -40,7 +40,7 @@ def similarity(run: Run) -> Figures:
     closeness = _Closeness(run)
     for batch in _batches(islice(texts, run.options.limit)):
         closeness.embed(batch)
-    return closeness.figures()
+    return closeness.figures() | {"built_in": texts is SENTENCES}
 
 
 def _on_pairs(run: Run, pairs: list[Pair]) -> Figures:

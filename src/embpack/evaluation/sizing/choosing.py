@@ -46,6 +46,7 @@ def quantize_to_goal(
     fitted: dict[float, tuple[dict[str, Table], Report]] = {}
 
     def attempt(budget: float) -> Trial | None:
+        progress(f"Trying budget {budget:g}")
         try:
             tables, report = fitted[budget] = fit_plan(_at(plan, budget), statistics)
         except BudgetError:
