@@ -23,7 +23,7 @@ from embpack.surgery.finding import default_choices, find_groups
 from embpack.surgery.overrides import matching
 from embpack.surgery.report import QuantizedEntry, SkippedEntry, model_bytes
 
-_PROGRESS_STEPS = 5
+_PROGRESS_STEPS = 4
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

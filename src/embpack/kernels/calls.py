@@ -29,6 +29,11 @@ def _needs_grad(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
+def needs_operator(x: Tensor) -> bool:
+    """Whether a function of `x` must go through the dispatcher, to be traced or differentiated."""
+    return _needs_grad(x) or not _unobserved(x, x)
+
+
 def lookup(
     data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, dtype: torch.dtype
 ) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from embpack.formats.packed import check_count
+from embpack.kernels.calls import needs_operator
 
 PLACES = ("act_in", "act_out")
 STATE_KEY = "grid"
@@ -47,10 +48,14 @@ def quantize_per_channel(
     return _snap(x, grids[0], grids[1], low, high)
 
 
-@torch.library.custom_op("embpack::quantize_per_token", mutates_args=())
-def quantize_per_token(x: Tensor, low: int, high: int, symmetric: bool) -> Tensor:
+def _snap_tokens(x: Tensor, low: int, high: int, symmetric: bool) -> Tensor:
     least, most = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
     return _snap(x, *grid_for(least, most, low, high, symmetric), low, high)
+
+
+quantize_per_token = torch.library.custom_op(
+    "embpack::quantize_per_token", _snap_tokens, mutates_args=()
+)
 
 
 def _straight_through(constants: int) -> Callable[[Any, Tensor], tuple[Tensor | None, ...]]:
@@ -112,7 +117,8 @@ class StaticQuantizer(ActivationQuantizer):
         return {"scale": self.scale, "zero_point": self.zero_point, **super().fields()}
 
     def forward(self, x: Tensor) -> Tensor:
-        return quantize_static(x, self.scale, self.zero_point, self.low, self.high)
+        snap = quantize_static if needs_operator(x) else _snap
+        return snap(x, self.scale, self.zero_point, self.low, self.high)
 
 
 class ChannelQuantizer(ActivationQuantizer):
@@ -142,7 +148,8 @@ class DynamicQuantizer(ActivationQuantizer):
         return {"symmetric": self.symmetric, **super().fields()}
 
     def forward(self, x: Tensor) -> Tensor:
-        return quantize_per_token(x, self.low, self.high, self.symmetric)
+        snap = quantize_per_token if needs_operator(x) else _snap_tokens
+        return snap(x, self.low, self.high, self.symmetric)
 
 
 def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

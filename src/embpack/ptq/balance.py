@@ -40,12 +40,18 @@ def _normalized(scales: Tensor) -> Tensor:
     return (scales / scales.median()).clamp(LEAST_SCALE, MOST_SCALE)
 
 
-def _weight_noise(weight: Tensor, fmt: Format, energy: Tensor) -> Tensor:
+def _weight_noise(weight: Tensor, fmt: Format, energy: Tensor) -> float:
     """Output noise, times 12, when each group's step follows its largest weight."""
     spare = (0, -fmt.width % fmt.group_width)
     peaks = pad(weight.abs(), spare).view(len(weight), fmt.groups, -1).amax(2)
     steps = peaks / 2 ** (fmt.bits - 1)
-    return steps.square().sum(0) @ pad(energy, spare).view(fmt.groups, -1).sum(1)
+    return float(steps.square().sum(0) @ pad(energy, spare).view(fmt.groups, -1).sum(1))
+
+
+def _input_peaks(activation: ActivationObserver, moment: Tensor) -> Tensor:
+    if not activation.is_static:
+        return _TOKEN_PEAK * moment.diag().sqrt().float()
+    return torch.stack(activation.observer.channel_range()).abs().amax(0).to(moment.device)
 
 
 def choose_scales(
@@ -61,23 +67,18 @@ def choose_scales(
     brought down for as long as that gains more than it costs the weights.
     """
     energy = _unexplained_energy(moment)
-    columns = _floored(sum(weight.float().square().sum(0) for weight, _ in weights))
-    scales = _normalized(
-        (_per_channel(energy, fold, "sum") / _per_channel(columns, fold, "sum")) ** 0.25
-    )
+    columns = _floored(torch.stack([w.float().square().sum(0) for w, _ in weights]).sum(0))
+    ratios = _per_channel(energy, fold, "sum") / _per_channel(columns, fold, "sum")
+    scales = _normalized(ratios**0.25)
     if activation is None or not activation.is_ready or activation.spec.granularity == "channel":
         return scales
-    if activation.is_static:
-        peaks = torch.stack(activation.observer.channel_range()).abs().amax(0).to(scales.device)
-    else:
-        peaks = _TOKEN_PEAK * moment.diag().sqrt().float()
-    peaks = _floored(_per_channel(peaks, fold, "amax"))
+    peaks = _floored(_per_channel(_input_peaks(activation, moment), fold, "amax"))
 
     def noise(candidate: Tensor) -> float:
         step = (peaks / candidate).max() / 2 ** (activation.spec.bits - 1)
         spread = fold.for_columns(candidate)
         of_weights = sum(_weight_noise(w * spread, fmt, energy / spread**2) for w, fmt in weights)
-        return float(of_weights + step**2 * (columns @ spread**2))
+        return of_weights + float(step**2 * (columns @ spread**2))
 
     ceilings = ((peaks / scales).max() / 2**cut for cut in range(_PEAK_CUTS))
-    return min((_normalized(scales.maximum(peaks / ceiling)) for ceiling in ceilings), key=noise)
+    return min((_normalized(scales.maximum(peaks / top)) for top in ceilings), key=noise)

@@ -84,7 +84,9 @@ def _drive(run: Run, text: str) -> None:
         steps = [lambda runner: runner.embed([text])]
     else:
         steps = [lambda runner: runner.reset()]
-        steps += [partial(_feed, block) for block in _ids(run, text).split(_BLOCK)]
+        # Calls are compared one for one, so both take the steps of the one with the shortest.
+        size = min(_BLOCK, *(getattr(runner, "block", _BLOCK) for runner in run.runners))
+        steps += [partial(_feed, block) for block in _ids(run, text).split(size)]
     for step in steps:
         for runner in run.runners:
             step(runner)
