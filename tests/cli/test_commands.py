@@ -122,7 +122,12 @@ def test_save_brings_the_tokenizer_along(run):
     model = hf.AutoModel.from_pretrained("encoder")
     embpack.quantize_model(model, bits=4)
     embpack.save(model, "out")
-    assert len(hf.AutoTokenizer.from_pretrained("out")) == len(VOCABULARY)
+    tokenizer = hf.AutoTokenizer.from_pretrained("out")
+    assert len(tokenizer) == len(VOCABULARY)
+    tokenizer.add_tokens(["mine"])
+    tokenizer.save_pretrained("own")
+    embpack.save(model, "own")
+    assert "mine" in hf.AutoTokenizer.from_pretrained("own").get_vocab()
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def save(
 
     Args:
         tokenizer: Saved along with a transformers model. By default, the tokenizer of the folder
-            or hub model that it was loaded from.
+            or hub model that it was loaded from, unless you have put another one in `path`.
     """
     thing = getattr(thing, "_orig_mod", thing)  # torch.compile's wrapper
     if is_transformers_model(thing) or is_sentence_transformer(thing):

@@ -31,7 +31,7 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(context_settings={"help_option_names": ["--help", "-h"]})
+@app.callback(context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100})
 def _options(
     version: Annotated[
         bool,

@@ -23,15 +23,29 @@ from embpack.texts import FilePath
 
 # Lists what embpack wrote, so that a later save replaces those files and no others.
 LISTING = "embpack.json"
+# Files of an earlier model or tokenizer that would be read together with the new one's.
+_MODEL_FILES = (MODEL_FILE, INDEX_FILE, "generation_config.json", "modules.json")
+_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 
 
-def _old_files(folder: Path) -> list[str]:
-    """The earlier model's files, which would be mixed up with the new one's."""
-    names = [MODEL_FILE, INDEX_FILE, "modules.json"]
-    names += [shard.name for shard in folder.glob("model-?????-of-?????.safetensors")]
-    with suppress(OSError, ValueError, KeyError, TypeError):  # without a list, nothing is ours
-        names += map(str, json.loads((folder / LISTING).read_bytes())["files"])
+def _listed_files(folder: Path) -> list[str]:
+    try:
+        return list(map(str, json.loads((folder / LISTING).read_bytes())["files"]))
+    except (OSError, ValueError, KeyError, TypeError):  # without a list, nothing is ours
+        return []
+
+
+def _stale_files(folder: Path, *, new_tokenizer: bool) -> list[str]:
+    names = _listed_files(folder)
+    if (folder / "config.json").exists():
+        names += [*_MODEL_FILES, *(file.name for file in folder.glob("model-*-of-*.safetensors"))]
+        names += _TOKENIZER_FILES if new_tokenizer else ()
     return names
+
+
+def _has_users_tokenizer(folder: Path) -> bool:
+    name = "tokenizer_config.json"
+    return (folder / name).exists() and name not in _listed_files(folder)
 
 
 def own_tokenizer(model: Any) -> Any:
@@ -60,12 +74,15 @@ def check_savable(model: Any, tables: Collection[nn.Module]) -> None:
 def save_folder(model: Any, path: FilePath, *, tokenizer: Any = None) -> None:
     """Replace the model in `path`, and keep whatever else the folder holds."""
     check_savable(model, [model.get_submodule(names[0]) for names in packed_tables(model)])
-    with reporting_write_errors(path), staged_folder(path, stale=_old_files(Path(path))) as folder:
-        if is_sentence_transformer(model):
+    is_pipeline = is_sentence_transformer(model)  # it saves its own tokenizer
+    if tokenizer is None and not is_pipeline and not _has_users_tokenizer(Path(path)):
+        tokenizer = own_tokenizer(model)
+    stale = _stale_files(Path(path), new_tokenizer=is_pipeline or tokenizer is not None)
+    with reporting_write_errors(path), staged_folder(path, stale=stale) as folder:
+        if is_pipeline:
             save_sentence_transformer(model, folder)
         else:
             model.save_pretrained(folder)
-            tokenizer = own_tokenizer(model) if tokenizer is None else tokenizer
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         files = [

@@ -77,12 +77,17 @@ class QuantizedModule(nn.Module):
         """A `PackedWeight`: the float matrix's type, shape and device, and reads from the table."""
         return PackedWeight(self.table)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
+    @weight.setter
+    def weight(self, value: Any) -> None:
         # Code that ties a head again, as in `head.weight = embedding.weight`, changes nothing.
-        elif not (isinstance(value, PackedWeight) and value.table.data is self._buffers[BUFFER]):
+        if not (isinstance(value, PackedWeight) and value.table.data is self._buffers[BUFFER]):
             refuse_write()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":  # nn.Module would take a Parameter past the property
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def _hold(self, table: Table) -> None:
         if not isinstance(table, Table):

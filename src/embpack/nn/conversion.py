@@ -42,14 +42,16 @@ def float_matrix(module: nn.Module) -> Tensor:
     return weight.detach().T if _is_transposed_linear(module) else weight.detach()
 
 
-def _blank(subclass: type[nn.Module]) -> nn.Module:
+def _blank(subclass: type) -> nn.Module:
     return object.__new__(_quantized_class(subclass))
 
 
 @cache
-def _quantized_class(subclass: type[nn.Module]) -> type[nn.Module]:
+def _quantized_class(subclass: type) -> type[nn.Module]:
     """The quantized class goes beneath a subclass, whose `super().forward` then reaches it."""
-    others = [(other, QuantizedModule) for other in OTHER_KINDS]
+    others: list[tuple[type[nn.Module], type[QuantizedModule]]] = [
+        (other, QuantizedModule) for other in OTHER_KINDS
+    ]
     for float_class, quantized in [*_CLASSES.values(), *others]:
         if subclass is float_class and float_class not in OTHER_KINDS:
             return quantized
@@ -109,6 +111,7 @@ def pack_module(module: nn.Module, table: Table) -> None:
     if not isinstance(module, QuantizedModule):
         if _is_transposed_linear(module):
             vars(module).update(out_features=table.rows, in_features=table.width)
-        module.__class__ = _quantized_class(type(module))
+        float_class: type = type(module)
+        module.__class__ = _quantized_class(float_class)
         del module._parameters["weight"]
     QuantizedModule._hold(module, table)  # type: ignore[arg-type]

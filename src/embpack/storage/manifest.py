@@ -60,9 +60,8 @@ class Manifest:
             for r in self.tables
         ]
         fields = {"version": FORMAT_VERSION, "contents": self.contents, "tables": tables}
-        if self.ptq is not None:
-            fields["ptq"] = self.ptq
-        return {METADATA_KEY: json.dumps(fields, separators=(",", ":"))}
+        optional = {} if self.ptq is None else {"ptq": self.ptq}
+        return {METADATA_KEY: json.dumps({**fields, **optional}, separators=(",", ":"))}
 
 
 def table_file_metadata(

@@ -14,6 +14,7 @@ from embpack.storage.header import write_tensors
 from embpack.storage.manifest import Manifest, Stored, TableRecord, read_stored, weight_key
 from embpack.storage.tables import file_at
 from embpack.surgery import packed_tables, swap_tables
+from embpack.tables import Table
 from embpack.texts import FilePath
 
 MODEL_FILE = "model.safetensors"
@@ -96,7 +97,7 @@ def load_module(path: FilePath, skeleton: nn.Module) -> None:
     if stored.manifest.contents != "model":
         raise ValueError(f"{path} holds tables and not a module: load it without into=")
     modules = dict(skeleton.named_modules(remove_duplicate=False))
-    tables = {}
+    tables: dict[str, Table] = {}
     for names, table in stored.tables.items():
         weight = getattr(modules.get(names[0]), "weight", table.data)
         tables |= dict.fromkeys(names, table.to(_device_for(weight)))

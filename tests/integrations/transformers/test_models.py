@@ -173,6 +173,15 @@ def test_a_wrapped_model_follows_its_own_rule_and_the_wrapper_the_general_one():
     assert "position_embeddings: not a token table" in str(report)
 
 
+def test_a_head_that_multiplies_by_the_table_itself_keeps_working():
+    reference = hf.DebertaV2ForMaskedLM(hf.DebertaV2Config(**BODY, legacy=False)).eval()
+    model = copy.deepcopy(reference)
+    embpack.quantize_model(model, bits=4, method="minmax")
+    assert list(packed_tables(model)) == [("deberta.embeddings.word_embeddings",)]
+    expected = logits(with_decoded_tables(reference, model))
+    torch.testing.assert_close(logits(model), expected, atol=2e-3, rtol=0)
+
+
 def test_a_model_that_shares_the_config_stays_float(tmp_path):
     model = BUILDERS["llama"]()
     sibling = hf.LlamaForCausalLM(model.config).eval()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -103,6 +104,7 @@ def reading_weights_of(name: str) -> Iterator[None]:
 
 def load_model(name: str, dtype: torch.dtype | None = None) -> Any:
     """A float or quantized model, with no weight left random."""
+    import_module("embpack.integrations.transformers.quantizer")  # registers the method
     config = load_config(name)
     with reading_weights_of(name):
         model, loading = model_class(config).from_pretrained(

@@ -17,12 +17,10 @@ from embpack.integrations.transformers.placeholders import Placeholders, forget_
 from embpack.integrations.transformers.structure import (
     is_transformers_model,
     outermost_models,
-    token_tables,
 )
 from embpack.nn import QuantizedModule
 from embpack.storage.manifest import FORMAT_VERSION, check_version, read_stored
 from embpack.storage.modules import stored_state
-from embpack.surgery import FINISHERS, SELECTORS
 
 METHOD = "embpack"
 
@@ -68,7 +66,8 @@ class EmbpackQuantizer(HfQuantizer):
             raise ValueError(f"{files[0]} disagrees with config.json: {error}") from None
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        vars(self).pop("_placeholders").swap(model)
+        self._placeholders.swap(model)
+        del self._placeholders
         model.is_quantized = False  # it would make transformers refuse half() and float()
         return model
 
@@ -106,12 +105,9 @@ def _quantized_modules(model: nn.Module) -> set[nn.Module]:
     return {module for module in model.modules() if isinstance(module, QuantizedModule)}
 
 
-def _finish(module: nn.Module) -> None:
+def adopt(module: nn.Module) -> None:
+    """Bring transformers' own records up to date with the tables of the models in `module`."""
     for model in outermost_models(module):
         if quantized := _quantized_modules(model):
             forget_ties(model, quantized)
             _mark(model)
-
-
-SELECTORS.append(token_tables)
-FINISHERS.append(_finish)

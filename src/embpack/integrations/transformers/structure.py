@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from embpack.nn import module_kind
+from embpack.nn import float_matrix, module_kind
 
 ModelKind = Literal["causal", "encoder-decoder", "masked", "encoder"]
 
@@ -40,6 +40,10 @@ def token_tables(model: nn.Module) -> list[nn.Module] | None:
     if inputs is not None and module_kind(inputs) == "linear":  # it projects patches or frames
         inputs = None
     outputs = _embeddings(model, "get_output_embeddings")
+    if inputs is not None and outputs is not None:
+        (tokens, _), (rows, width) = float_matrix(inputs).shape, float_matrix(outputs).shape
+        if rows == width != tokens:  # DeBERTa names a hidden layer as its output embeddings
+            outputs = None
     return [module for module in (inputs, outputs) if module is not None]
 
 
