@@ -16,6 +16,7 @@ from embpack.integrations.sentence_transformers import (
 from embpack.integrations.transformers.hub import load_tokenizer
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.storage import FORMAT_VERSION, MODEL_FILE, staged_folder
+from embpack.storage.alignment import tidy_file
 from embpack.storage.header import reporting_write_errors
 from embpack.storage.modules import INDEX_FILE
 from embpack.surgery import packed_tables
@@ -85,6 +86,8 @@ def save_folder(model: Any, path: FilePath, *, tokenizer: Any = None) -> None:
             model.save_pretrained(folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
+        for file in sorted(folder.rglob("*.safetensors")):
+            tidy_file(file)
         files = [
             file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()
         ]

@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import embpack
 from embpack.nn import QuantizedLinear
+from embpack.ptq.state import RECIPE_ATTRIBUTE
+from embpack.storage import read_header
 from embpack.surgery import packed_tables
 
 ROWS, WIDTH = 400, 64
@@ -150,6 +152,39 @@ def test_untouched_weights_keep_their_type_and_loading_may_ask_for_another(tmp_p
     assert logits(embpack.load(tmp_path)).dtype == torch.bfloat16
     wide = hf.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, device_map="cpu")
     assert logits(wide).dtype == wide.lm_head.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", ["llama", "untied"])
+def test_a_model_that_is_offloaded_keeps_its_tables(name, tmp_path):
+    pytest.importorskip("accelerate")
+    model = quantized(name)
+    embpack.save(model, tmp_path / "model")
+    places = {model.base_model_prefix: "disk", "lm_head": "cpu"}
+    loaded = type(model).from_pretrained(
+        tmp_path / "model", device_map=places, offload_folder=tmp_path / "offload"
+    )
+    assert torch.equal(logits(loaded), logits(model))
+
+
+def test_saving_again_writes_the_same_file(tmp_path):
+    model, files = quantized("llama"), set()
+    for _ in range(8):
+        embpack.save(model, tmp_path)
+        files.add((tmp_path / "model.safetensors").read_bytes())
+    assert len(files) == 1
+
+
+@pytest.mark.parametrize("padding", [0, 8])
+def test_one_token_is_bit_for_bit_wherever_a_file_puts_the_weights(padding, tmp_path):
+    model = quantized("llama")
+    # The metadata holds the recipe's name, so this moves every tensor.
+    setattr(model, RECIPE_ATTRIBUTE, "w4" + " " * padding)
+    embpack.save(model, tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    entries = read_header(tmp_path / "ours" / "model.safetensors").entries.values()
+    assert not any(entry.start % 16 for entry in entries if entry.dtype == torch.float32)
+    for folder in tmp_path.iterdir():
+        assert torch.equal(embpack.load(folder)(IDS[:1, :1]).logits, model(IDS[:1, :1]).logits)
 
 
 def test_an_override_adds_gpt2s_transposed_layers(tmp_path):

@@ -131,8 +131,6 @@ class Placeholders:
     def _device_of(model: Any, module: Any) -> torch.device:
         if not hasattr(model, "hf_device_map"):
             return next(p.device for p in model.parameters() if p.is_floating_point())
-        if module.weight.is_meta:
-            raise ValueError(
-                "a quantized table cannot be offloaded: give it a device in device_map"
-            )
+        if module.weight.is_meta:  # offloaded, but a table stays where its module runs
+            return torch.device(module._hf_hook.execution_device)
         return module.weight.device

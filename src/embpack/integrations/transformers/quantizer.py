@@ -19,6 +19,7 @@ from embpack.integrations.transformers.structure import (
     outermost_models,
 )
 from embpack.nn import QuantizedModule
+from embpack.storage.alignment import align_parameters
 from embpack.storage.manifest import FORMAT_VERSION, check_version, read_stored
 from embpack.storage.modules import stored_state
 
@@ -110,4 +111,5 @@ def adopt(module: nn.Module) -> None:
     for model in outermost_models(module):
         if quantized := _quantized_modules(model):
             forget_ties(model, quantized)
+            align_parameters(model)
             _mark(model)
