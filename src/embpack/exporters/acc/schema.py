@@ -49,7 +49,7 @@ def _aten_targets() -> dict[str, Callable[..., Any]]:
 
 
 # All that a file can call.
-TARGETS = {
+TARGETS: dict[str, Callable[..., Any]] = {
     **{name: partial(_rowwise_bag, bits) for bits, name in BAG_TARGETS.items()},
     **{f"{function.__module__.lstrip('_')}.{function.__name__}": function for function in _PYTHON},
     **_aten_targets(),

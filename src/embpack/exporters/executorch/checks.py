@@ -45,6 +45,15 @@ def check_embedding_table(
     return width
 
 
+def _check_ids_and_output(ids: Tensor, dtype: torch.dtype) -> None:
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"the ids must be int32 or int64, {_found(ids)}")
+    if dtype not in SCALE_DTYPES.values():
+        raise TypeError(
+            f"the output must be float16, bfloat16 or float32, found {dtype_name(dtype)}"
+        )
+
+
 def embedding_output(
     weight: Tensor,
     scales: Tensor,
@@ -56,14 +65,8 @@ def embedding_output(
 ) -> Tensor:
     """The operators' shape function: an empty tensor like the call's result."""
     width = check_embedding_table(weight, scales, zero_points, bits=bits)
-    if ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"the ids must be int32 or int64, {_found(ids)}")
-    dtype = dtype or scales.dtype
-    if dtype not in SCALE_DTYPES.values():
-        raise TypeError(
-            f"the output must be float16, bfloat16 or float32, found {dtype_name(dtype)}"
-        )
-    return weight.new_empty((*ids.shape, width), dtype=dtype)
+    _check_ids_and_output(ids, dtype or scales.dtype)
+    return weight.new_empty((*ids.shape, width), dtype=dtype or scales.dtype)
 
 
 def check_embedding_call(
@@ -76,16 +79,16 @@ def check_embedding_call(
     dtype: torch.dtype | None = None,
 ) -> None:
     """The checks of `embedding_output`, and the narrower ones that the CPU kernels add."""
-    on_meta = weight.to("meta")
-    output = embedding_output(on_meta, scales, zero_points, ids, bits=bits, dtype=dtype)
+    dtype = dtype or scales.dtype
+    check_embedding_table(weight, scales, zero_points, bits=bits)
+    _check_ids_and_output(ids, dtype)
     if bits < 8 and weight.dtype != torch.uint8:
         raise TypeError(f"a {bits}-bit weight must be packed in uint8, {_found(weight)}")
     if bits == 8 and ids.dtype != torch.int64:
         raise TypeError(f"the 8-bit kernel takes only int64 ids, {_found(ids)}")
-    if zero_points is not None and zero_points.dtype != output.dtype:
+    if zero_points is not None and zero_points.dtype != dtype:
         raise TypeError(
-            f"the zero points must be {dtype_name(output.dtype)} like the output, "
-            + _found(zero_points)
+            f"the zero points must be {dtype_name(dtype)} like the output, " + _found(zero_points)
         )
     if scales.numel() >= 2**31:
         raise ValueError(f"the kernels index fewer than 2**31 scales, {_found(scales)}")

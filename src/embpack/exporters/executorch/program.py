@@ -34,7 +34,7 @@ def _bounded_shapes(inputs: tuple[Any, ...], tokens: int) -> Any:
 
 
 def _encoder_constants(job: Job) -> dict[str, Any]:
-    model = next(module for module in job.model.modules() if hasattr(module, "base_model"))
+    model: Any = next(module for module in job.model.modules() if hasattr(module, "base_model"))
     return {
         "get_max_seq_len": planned_tokens(job.model, job.max_seq_len, DEFAULT_TOKENS),
         "get_vocab_size": model.config.vocab_size,

@@ -72,7 +72,7 @@ def _tensors(model: Any) -> dict[str, Encoded]:
         modules[HEAD.removesuffix(".weight")] = model.lm_head
     for index, layer in enumerate(body.layers):
         modules |= {f"blk.{index}.{name}": layer.get_submodule(own) for name, own in _LAYER.items()}
-    tensors = {}
+    tensors: dict[str, Encoded] = {}
     for name, module in modules.items():
         tensors.update(_module_tensors(name, module, config.head_dim))
     if config.rope_parameters["rope_type"] != "default":
