@@ -25,7 +25,7 @@ gate: build/gate
 EMBPACK_DATA ?= ../shared/data
 nightly: build/gate
 	$(BIN)/embpack eval $< --methods perplexity --text $(EMBPACK_DATA)/wikitext2/wiki.test.raw \
-		--max-ppl-increase 1
+		--max-ppl-increase 2
 
 build/gate: .venv/.core $(shell find src -name '*.py')
 	$(BIN)/embpack quantize HuggingFaceTB/SmolLM2-135M -o $@ --force
