@@ -35,7 +35,9 @@ class Verdict:
 
     def __str__(self) -> str:
         outcome = "met" if self.passed else "missed"
-        return f"{outcome} {self.flag} {self.limit:g}: {self.method} gave {self.value:.5g}"
+        return (
+            f"{outcome} {self.flag} {self.limit:g}: {self.method}.{self.figure} is {self.value:.5g}"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

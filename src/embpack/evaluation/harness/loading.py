@@ -48,7 +48,7 @@ def _cause(error: BaseException) -> str:
 def _manager(specs: Sequence[Spec], include_path: FilePath | None) -> Any:
     if include_path is not None and not Path(include_path).is_dir():
         raise FileNotFoundError(f"--include-path must be a folder of task files: {include_path}")
-    tasks = require("lm_eval.tasks", "lm-eval")
+    tasks: Any = require("lm_eval.tasks", "lm-eval")
     folder = include_path and str(include_path)
     names = [spec for spec in specs if isinstance(spec, str) and not Path(spec).is_file()]
     # Indexing all of lm-eval's files takes seconds, and a task mostly lies in a folder named alike.

@@ -76,8 +76,8 @@ def write_report(
 
 def _tiles(results: Results, sizes: dict[str, list[int]]) -> Iterator[Markup]:
     if "This model" in sizes:
-        before = f", from {format_bytes(sum(sizes['Reference']))}" if "Reference" in sizes else ""
-        yield tag("div", tag("b", format_bytes(sum(sizes["This model"]))), f"size{before}")
+        before = f"from {format_bytes(sum(sizes['Reference']))}" if "Reference" in sizes else "size"
+        yield tag("div", tag("b", format_bytes(sum(sizes["This model"]))), before)
     for method, figure, pattern, label in _HEADLINES:
         if figure in results.get(method, {}):
             yield tag("div", tag("b", pattern.format(results[method][figure])), label)
