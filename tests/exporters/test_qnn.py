@@ -103,6 +103,18 @@ def test_a_recipe_s_own_grids_are_kept(tmp_path):
     assert decibels(model(x), on_htp(path, input_1=x)[0]) > 50
 
 
+class Scaled(QuantizedEmbedding):
+    def forward(self, ids):
+        rows = super().forward(ids)
+        return rows * 0.125, rows * 3.0
+
+
+def test_constants_with_equal_codes_keep_their_own_scales(tmp_path):
+    model, ids = Scaled(embpack.quantize(torch.randn(9, 32))), torch.arange(9)
+    path = embpack.export(model, ids, tmp_path / "scaled.onnx", target="qnn")
+    assert min(map(decibels, model(ids), on_htp(path, ids=ids))) > 60
+
+
 def test_refusals_name_the_remedy(random_model, tmp_path):
     def export(model, inputs=None, **options):
         embpack.export(model, inputs, tmp_path / "model.onnx", target="qnn", **options)

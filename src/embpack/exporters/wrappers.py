@@ -132,7 +132,7 @@ class PooledEncoder(nn.Module):
         super().__init__()
         _use_plain_attention(model)
         self.own_pooling = is_sentence_model(model)
-        self.model = model if self.own_pooling else model.base_model
+        self.model: Any = model if self.own_pooling else model.base_model
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         features = {"input_ids": input_ids, "attention_mask": attention_mask}

@@ -65,9 +65,9 @@ def _keep_tables_as_stored(node: Any) -> bool | None:
 def _name_sizes(graph: Any, job: Job) -> None:
     if job.kind == "module":
         return
-    axes = {"input_ids": ("batch", "tokens"), "attention_mask": ("batch", "all_tokens")}
-    axes |= dict.fromkeys(("position_ids", "logits"), ("batch", "tokens"))
-    axes |= {"sentence_embedding": ("batch",)}
+    masked = "all_tokens" if job.kind == "causal" else "tokens"
+    axes = {"attention_mask": ["batch", masked], "sentence_embedding": ["batch"]}
+    axes |= {name: ["batch", "tokens"] for name in ("input_ids", "position_ids", "logits")}
     cache_axes = {"past_key_values": "past_tokens", "present": "all_tokens"}
     for value in (*graph.inputs, *graph.outputs):
         prefix = value.name.partition(".")[0]

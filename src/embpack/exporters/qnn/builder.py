@@ -1,6 +1,6 @@
 """Builds a QDQ graph: each operator between a DequantizeLinear and a QuantizeLinear."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ class Grid(NamedTuple):
 
     @property
     def ends(self) -> tuple[float, float]:
-        most = np.iinfo(self.dtype).max  # type: ignore[type-var]
+        most = np.iinfo(self.dtype).max
         return -self.zero_point * self.scale, (most - self.zero_point) * self.scale
 
 
@@ -51,16 +51,20 @@ class Builder:
         self.graph = self.ir.Graph([], [], nodes=[], opset_imports=dict(OPSETS), name="main")
         self._shared: dict[tuple[Any, ...], Any] = {}
 
-    def stored(self, values: Any, dtype: type | None = None) -> Any:
-        """An initializer. Equal ones are stored once."""
+    def stored(self, values: Any, dtype: type | None = None, *, grid: Hashable = None) -> Any:
+        """An initializer. Equal ones are stored once, if their `grid` is equal too."""
         array = np.asarray(values, dtype=dtype, order="C")
         content = array.tobytes() if array.nbytes <= _MOST_SHARED_BYTES else len(self._shared)
-        key = array.dtype, array.shape, content
+        key = array.dtype, array.shape, grid, content
         if key not in self._shared:
             tensor = self.ir.tensor(array)
             self._shared[key] = self.ir.val(f"stored_{len(self._shared)}", const_value=tensor)
             self.graph.register_initializer(self._shared[key])
         return self._shared[key]
+
+    def coded(self, codes: Any, grid: Grid) -> Coded:
+        """Stored codes. The provider gives a tensor one grid, however many nodes read it."""
+        return Coded(self.stored(codes, grid.dtype, grid=grid), grid)
 
     def ints(self, values: Sequence[int]) -> Any:
         return self.stored(list(values), np.int64)
@@ -86,7 +90,7 @@ class Builder:
         values = values.detach().float()
         grid = Grid.covering(float(values.min()), float(values.max()), symmetric=symmetric)
         codes = ((values / grid.scale).round() + grid.zero_point).clamp(0, MOST_CODE)
-        return Coded(self.stored(codes.numpy(), np.uint16), grid)
+        return self.coded(codes.numpy(), grid)
 
     def compute(self, operator: str, grid: Grid, *inputs: Any, **attributes: Any) -> Coded:
         """An operator whose result is rounded to `grid`."""

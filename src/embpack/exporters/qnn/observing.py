@@ -64,7 +64,7 @@ class Observer(Interpreter):
         self.env = {}
         for position in range(self.positions if columns else 1):
             for node in fixed:
-                if node is self.position:
+                if node == self.position:
                     self.env[node] = torch.tensor([position])
                 elif position == 0 or node in self.positional:
                     self.env[node] = self.run_node(node)

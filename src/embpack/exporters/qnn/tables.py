@@ -26,18 +26,18 @@ def _gather_steps(b: Builder, table: PackedTable, ids: Any, count: int) -> Coded
     fmt = table.format
     zero, padded = int(fmt.implied_zero_point), fmt.groups * fmt.group_width
     stored = pad(table.data[:, : fmt.code_bytes], (0, -(-padded * fmt.bits // 8) - fmt.code_bytes))
-    rows = Coded(b.stored(stored), Grid(1.0, 0, np.uint8))
+    rows = b.coded(stored, Grid(1.0, 0, np.uint8))
     byte_ids = b.to_int32(b.dequantize(b.move("Gather", rows, ids)))
     every_byte = torch.arange(_BYTE_ROWS).to(torch.uint8)[:, None]
     values = unpack_bits(every_byte, fmt.bits, 8 // fmt.bits)
-    steps = b.move("Gather", Coded(b.stored(values, np.uint16), Grid(1.0, zero)), byte_ids)
+    steps = b.move("Gather", b.coded(values, Grid(1.0, zero)), byte_ids)
     if stored.shape[1] * 8 // fmt.bits > padded:
         steps = b.slice(b.reshape(steps, (count, -1)), 1, 0, padded)
     steps = b.reshape(steps, (count, fmt.groups, fmt.group_width))
     if fmt.grid != "zero_point":
         return steps
     zeros = table.data[:, fmt.code_bytes + fmt.scale_bytes :, None]
-    gathered = b.move("Gather", Coded(b.stored(zeros, np.uint16), Grid(1.0, 0)), ids)
+    gathered = b.move("Gather", b.coded(zeros, Grid(1.0, 0)), ids)
     return b.compute("Sub", Grid(1.0, 256), steps, gathered)
 
 
@@ -64,7 +64,7 @@ def _per_channel_product(b: Builder, table: PackedTable, x: Coded, grid: Grid) -
     """In integers throughout. That path misreads negative scales, so their signs come after."""
     parts = table.parts()
     scales = parts.scales.float()[:, 0]
-    weight = b.stored((parts.codes.T.short() - 128), np.int8)
+    weight = b.stored(parts.codes.T.short() - 128, np.int8, grid=scales.numpy().tobytes())
     sizes = b.stored(scales.abs().clamp(min=max(float(scales.abs().max()) * 2**-16, 1e-20)))
     floats = b.plain(
         "DequantizeLinear", weight, sizes, b.stored(np.zeros(table.rows, np.int8)), axis=1
@@ -72,7 +72,7 @@ def _per_channel_product(b: Builder, table: PackedTable, x: Coded, grid: Grid) -
     if (scales >= 0).all():
         return b.compute("MatMul", grid, x, floats)
     unsigned = b.compute("MatMul", Grid.covering(*grid.ends, symmetric=True), x, floats)
-    signs = Coded(b.stored(scales.sign() + 1, np.uint16), Grid(1.0, 1))
+    signs = b.coded(scales.sign() + 1, Grid(1.0, 1))
     return b.compute("Mul", grid, unsigned, signs)
 
 
@@ -92,7 +92,7 @@ def _blockwise_product(b: Builder, table: PackedTable, x: Coded, count: int, gri
     if width > table.width:  # the HTP takes only whole blocks
         codes = _codes_padded_with_zeros(table, width).view_as(codes)
         zeros = np.full((1, count, width - table.width), x.grid.zero_point, np.uint16)
-        x = b.compute("Concat", x.grid, x, Coded(b.stored(zeros), x.grid), axis=2)
+        x = b.compute("Concat", x.grid, x, b.coded(zeros, x.grid), axis=2)
     return b.compute(
         "com.microsoft::MatMulNBits",
         grid,

@@ -44,7 +44,7 @@ class Translation:
     def __init__(self, observer: Observer, found: dict[Node, GraphTable]):
         self.builder, self.observer, self.tables = Builder(), observer, found
         self._fixed = observer.fixed_values()
-        self._values: dict[Node, Any] = {}
+        self._values: dict[Node | None, Any] = {}
 
     def run(self, input_names: Sequence[str], output_names: Sequence[str]) -> Any:
         """The `onnx_ir.Model`."""
