@@ -9,6 +9,8 @@ from embpack.evaluation.runners.encoders import EncoderRunner
 from embpack.evaluation.runners.files import open_exported
 from embpack.evaluation.runners.onnx import StepRunner
 from embpack.exporters.qnn import runtime
+from embpack.integrations.llama2c import load_checkpoint, load_tokenizer
+from embpack.integrations.transformers.sampling import sample_ids
 from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear
 from embpack.ptq import activations
 
@@ -83,6 +85,24 @@ def test_a_language_model_steps_through_its_cache(random_model, tmp_path, kind, 
     assert decibels(on_cpu, runner.feed(ids)) > 40
     with pytest.raises(ValueError, match="13 tokens do not fit"):
         runner.feed(ids[:1])
+
+
+def test_stories260k_tells_its_story_at_16a4w(data_dir, tmp_path):
+    model = load_checkpoint(data_dir / "llama2c" / "stories260K.bin")
+    tokenizer = load_tokenizer(data_dir / "llama2c" / "tok512.bin")
+    samples = sample_ids(model, tokenizer, count=16, length=48, seed=0)
+    embpack.prepare(model, "16a4w", bits=4)
+    with torch.no_grad():
+        model(samples)
+    embpack.convert(model)
+    path = embpack.export(model, None, tmp_path / "story.onnx", target="qnn", max_seq_len=16)
+    runner, ids = open_exported(path).runner, tokenizer("Once upon")["input_ids"]
+    logits = runner.feed(torch.tensor(ids))
+    while len(ids) < 12:
+        ids.append(int(logits[-1].argmax()))
+        logits = torch.cat([logits, runner.feed(torch.tensor(ids[-1:]))])
+    assert "Once upon a time, there was a little" in tokenizer.decode(ids)
+    assert decibels(StepRunner(runtime.cpu_session(path)).feed(torch.tensor(ids)), logits) > 35
 
 
 def test_an_encoder_pools_only_its_tokens(random_model, word_tokenizer, tmp_path):
