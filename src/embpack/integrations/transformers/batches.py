@@ -14,6 +14,7 @@ from embpack.texts import FilePath, read_chunks
 
 SAMPLES, SAMPLE_LENGTH = 96, 168  # together just under the tokens that the fit replays
 _BATCH = 4
+_CHAT_SHARE = 1 / 4  # every prompt of a chat model begins with its template
 
 
 def _text_batches(owner: Any, tokenizer: Any, text: FilePath) -> list[Tensor]:
@@ -31,7 +32,13 @@ def _own_batches(
 ) -> list[Tensor]:
     if model_kind(owner) == "causal":
         ids = sampling.sample_ids(
-            owner, tokenizer, count=count, length=SAMPLE_LENGTH, seed=seed, progress=progress
+            owner,
+            tokenizer,
+            count=count,
+            length=SAMPLE_LENGTH,
+            seed=seed,
+            chat_share=_CHAT_SHARE,
+            progress=progress,
         )
     else:
         generator = torch.Generator().manual_seed(seed)

@@ -41,9 +41,9 @@ def _spread(items: Sequence[str], most: int) -> list[str]:
 
 
 def _openings(
-    model: Any, tokenizer: Any, count: int, length: int, generator: torch.Generator
+    model: Any, tokenizer: Any, count: int, chats: int, length: int, generator: torch.Generator
 ) -> list[list[int]]:
-    """Each sample's first ids: up to half are written openers, and the rest one random token."""
+    """Each sample's first ids: written openers and chat requests, and for the rest one random token."""
     known = vocabulary_size(model)
     written: list[list[int]] = []
     if tokenizer is None:
@@ -53,7 +53,7 @@ def _openings(
         start = [first for first in tokenizer.encode("a")[:1] if first == tokenizer.bos_token_id]
         for text in _spread(OPENERS, count * 2 // 5):
             written.append(start + tokenizer.encode(text, add_special_tokens=False)[: length // 3])
-        for text in _spread(REQUESTS, count // 16):
+        for text in _spread(REQUESTS * (chats // len(REQUESTS) or 1), chats):
             if chat := chat_ids(tokenizer, [text]):
                 written.append(chat[: length - 1])
     drawn = _draw(ranked(known) + 1 / known, count - len(written), generator)
@@ -117,12 +117,13 @@ def sample_ids(
     count: int,
     length: int,
     seed: int = 0,
+    chat_share: float = 1 / 16,
     progress: Progress | None = None,
 ) -> Tensor:
     """`[count, length]` ids that a causal LM writes at temperature 1; shorter if it must be."""
     generator = torch.Generator().manual_seed(seed)
     length = context_length(model, length)
-    openings = _openings(model, tokenizer, count, length, generator)
+    openings = _openings(model, tokenizer, count, int(count * chat_share), length, generator)
     first = torch.tensor([ids[:1] for ids in openings])
     with running(model):
         return _generate(model, first, length, _Chooser(openings, length, generator, progress))
