@@ -87,9 +87,7 @@ class ActivationQuantizer(nn.Module):
         text = json.dumps(self.fields()).encode()
         destination[prefix + STATE_KEY] = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
 
-    def _load_from_state_dict(  # type: ignore[override]
-        self, state: dict[str, Any], prefix: str, *status: Any
-    ) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *status: Any) -> None:
         *_, missing, _, errors = status
         if (key := prefix + STATE_KEY) not in state:
             missing.append(key)

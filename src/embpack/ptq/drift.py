@@ -1,7 +1,6 @@
 """A Linear's calibration inputs, and the weight that best undoes the errors made before it."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -32,6 +31,7 @@ class LayerInputs:
     def __init__(self, seen: Sequence[Tensor], exact: Sequence[Tensor]) -> None:
         self._rows = as_rows(seen)
         self._drift = as_rows(exact).sub_(self._rows) if exact else None
+        self._input_correction: Tensor | None = None
         self._token_weights = _caps(self._rows, _INPUT_CAP)
         self._rows *= self._token_weights
         self._moment = self._rows.T @ self._rows / len(self._rows)
@@ -55,12 +55,10 @@ class LayerInputs:
         if self._drift is None or len(self._rows) < 2:
             return weight
         if stream_drift is None:
+            if self._input_correction is None:
+                self._input_correction = self._predict(self._drift)
             return weight + weight @ self._input_correction.T
         return weight + self._predict(stream_drift.addmm(self._drift, weight.T)).T
-
-    @cached_property
-    def _input_correction(self) -> Tensor:
-        return self._predict(self._drift)
 
     def _predict(self, errors: Tensor) -> Tensor:
         """Coefficients `[inputs, outputs]` that predict `errors` from the inputs.

@@ -34,6 +34,12 @@ def _naming(wrapper: Wrapper) -> Iterator[None]:
         raise type(error)(f"cannot quantize {wrapper.name or 'the module'}: {error}") from None
 
 
+def _stream_drift(stop: Stop) -> Tensor | None:
+    exact = [arrival.stream for arrival in stop.exact if arrival.stream is not None]
+    seen = [arrival.stream for arrival in stop.seen if arrival.stream is not None]
+    return as_rows(exact).sub_(as_rows(seen)) if len(exact) == len(stop.seen) else None
+
+
 class Fitter:
     def __init__(
         self,
@@ -69,7 +75,7 @@ class Fitter:
                 self._fit(wrapper, wrapper.weight, None, None)
 
     def _fit_in_turn(self, stop: Stop) -> None:
-        wrapper, seen, exact = stop
+        wrapper, seen, _ = stop
         weight = wrapper.weight
         if weight is None or seen[0].x.shape[-1] != weight.matrix.shape[1]:
             return self._fit_alone(wrapper)
@@ -77,11 +83,8 @@ class Fitter:
             return self._fit_alone(wrapper)
         with _naming(wrapper), torch.autocast(weight.matrix.device.type, enabled=False):
             inputs = self._inputs_of(stop)
-            stream_drift = None
-            if exact and all(arrival.stream is not None for arrival in seen):
-                pairs = zip(exact, seen, strict=True)
-                stream_drift = as_rows([a.stream.float() - b.stream for a, b in pairs])
-            self._fit(wrapper, weight, inputs.moment, inputs.corrected(weight.matrix, stream_drift))
+            goal = inputs.corrected(weight.matrix, _stream_drift(stop))
+            self._fit(wrapper, weight, inputs.moment, goal)
 
     def _inputs_of(self, stop: Stop) -> LayerInputs:
         """The last Linear's, if it was given the very same tensors."""

@@ -28,16 +28,14 @@ class SimulatedTable(Table):
         self._matrix = matrix
         self._learning = matrix.requires_grad and torch.is_grad_enabled()
 
-    def lookup(self, ids: Tensor, **options: Any) -> Tensor:  # type: ignore[override]
+    def lookup(self, ids: Tensor, **options: Any) -> Tensor:
         rows = self._observer.current_table(ids).to(self.dtype).lookup(ids, **options)
         if not self._learning:
             return rows
         options.pop("dtype", None)
         return rows + _gradient_only(functional.embedding(ids, self._matrix, **options))
 
-    def bag(  # type: ignore[override]
-        self, ids: Tensor, offsets: Tensor | None = None, **options: Any
-    ) -> Tensor:
+    def bag(self, ids: Tensor, offsets: Tensor | None = None, **options: Any) -> Tensor:
         pooled = self._observer.current_table(ids).to(self.dtype).bag(ids, offsets, **options)
         if not self._learning:
             return pooled

@@ -141,7 +141,7 @@ class Wrapper(ForwardPatch):
 class EmbeddingWrapper(Wrapper):
     """By default each row has its own scale and zero point."""
 
-    kind = "embedding"
+    kind: ClassVar[ModuleKind] = "embedding"
     defaults: ClassVar = {"weight": Spec(symmetric=False).over(_WEIGHT), "act_out": _ACTIVATION}
 
 

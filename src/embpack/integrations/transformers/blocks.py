@@ -80,7 +80,8 @@ def without_cache(call: Call, earlier: Call | None) -> tuple[Call, bool]:
     parameters = inspect.signature(call.module.forward).parameters
     if "use_cache" not in parameters:
         return call, False
-    kwargs = dict(zip(parameters, call.args, strict=False)) | call.kwargs | {"use_cache": False}
+    kwargs = dict(zip(parameters, call.args, strict=False)) | call.kwargs
+    kwargs["use_cache"] = False
     cache_type = sys.modules["transformers.cache_utils"].Cache
     caches = [kwargs.pop(key) for key in list(kwargs) if isinstance(kwargs[key], cache_type)]
     if caches and getattr(kwargs.get("attention_mask"), "ndim", 0) != 2:
