@@ -33,7 +33,7 @@ class Tile {
   static constexpr int kFields = 8 / Bits, kUnitWidth = kLanes * kFields;
 
   // Pools Units units of every bag, from `first_unit` on.
-  static void pool(const Bags& shared, int first_unit) {
+  static __attribute__((noinline)) void pool(const Bags& shared, int first_unit) {
     const Bags bags = shared;
     Tile tile(bags.table.format.layouts[0], first_unit);
     const u8* const* rows = bags.located.rows;

@@ -80,9 +80,11 @@ void linear(const Format& format, Capsule data, Capsule x, Capsule bias, Capsule
   run_unlocked(LinearCall{table, array_of(x), array_of(bias), array_of(out), threads});
 }
 
-void encode(const Format& format, Capsule weight, Capsule out, bool search, bool signed_scales, int threads) {
+void encode(const Format& format, Capsule weight, Capsule out, Capsule peaks, bool search,
+            bool signed_scales, int threads) {
   require(!format.adaptive, "only packed rows can be encoded");
-  run_unlocked(EncodeCall{format.layouts[0], array_of(weight), array_of(out), search, signed_scales, threads});
+  run_unlocked(EncodeCall{format.layouts[0], array_of(weight), array_of(out), array_of(peaks), search,
+                          signed_scales, threads});
 }
 
 }  // namespace

@@ -111,8 +111,9 @@ void run(const EncodeCall& call) {
   const Layout& layout = call.layout;
   require(call.weight.type == Type::f32 && call.weight.size % layout.width == 0,
           "the weight must be float32 rows of the format's width");
-  require(call.out.type == Type::u8 &&
-              call.out.size == call.weight.size / layout.width * layout.row_bytes,
+  const i64 rows = call.weight.size / layout.width;
+  require(call.out.type == Type::u8 && call.out.size == rows * layout.row_bytes &&
+              call.peaks.type == Type::f32 && call.peaks.size == rows,
           "the output has the wrong type or size");
   selected_kernels().encode(call);
 }

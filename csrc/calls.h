@@ -36,9 +36,10 @@ struct LinearCall {
   int threads;
 };
 
+// Also writes what PeaksCall does. A row that is not finite gets bytes that mean nothing.
 struct EncodeCall {
   Layout layout;
-  Array weight, out;
+  Array weight, out, peaks;
   bool search, signed_scales;
   int threads;
 };

@@ -33,30 +33,46 @@ class RowEncoder {
       : call_(call), layout_(call.layout),
         columns_(round_up(layout_.width, kLanes) * sizeof(Floats), Buffer::uninitialized),
         ranges_(layout_.groups * sizeof(Range), Buffer::uninitialized),
-        words_(round_up(layout_.row_bytes / 4 + 1, kLanes) * sizeof(Floats)) {}
+        words_(round_up(layout_.row_bytes / 4 + 1, kLanes) * sizeof(Floats)),
+        staged_(kLanes * round_up(layout_.row_bytes, sizeof(Floats)), Buffer::uninitialized) {}
 
   void operator()(i64 first, int count) const {
     read_columns(first, count);
-    pack();
+    pack(call_.weight.data + 4 * (first + 2 * kLanes) * layout_.width);
     write_rows(first, count);
   }
 
  private:
   INLINE void read_columns(i64 first, int count) const {
     const i64 width = layout_.width;
+    const u8* const rows = call_.weight.data + 4 * first * width;
+    Floats* const columns = columns_.as<Floats>();
+    Floats peaks{};
     for (int column = 0; column < width; column += kLanes) {
       Floats block[kLanes];
-      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-        const u8* from = call_.weight.data + 4 * ((first + min(lane, count - 1)) * width + column);
-        prefetch(from, 4 * kLanes * width);
-        block[lane] = load_floats(from, width - column);
+      if (count == kLanes && column + kLanes <= width) {
+        UNROLL for (int lane = 0; lane < kLanes; ++lane)
+          block[lane] = load<Floats>(rows + 4 * (lane * width + column));
+      } else {
+        read_edge(rows + 4 * column, count, width - column, block);
       }
       transpose(block);
-      UNROLL for (int i = 0; i < kLanes; ++i) columns_.as<Floats>()[column + i] = block[i];
+      UNROLL for (int i = 0; i < kLanes; ++i) {
+        columns[column + i] = block[i];
+        peaks = greater(peaks, abs(block[i]));
+      }
     }
+    write(call_.peaks, first, peaks, count);
   }
 
-  INLINE void pack() const {
+  INLINE void read_edge(const u8* from, int rows, int columns, Floats* block) const {
+    Floats edge[kLanes] = {};
+    for (i64 lane = 0; lane < rows; ++lane) edge[lane] = load_floats(from + 4 * lane * layout_.width, columns);
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) block[lane] = edge[lane];
+  }
+
+  // Meanwhile fetches the rows from `coming` on, at the pace of the work.
+  INLINE void pack(const u8* coming) const {
     const auto whole = [](Floats v) { return (Words)__builtin_convertvector(v, Ints); };
     const int bits = layout_.bits, groups = layout_.groups;
     Range* const ranges = ranges_.as<Range>();
@@ -66,7 +82,10 @@ class RowEncoder {
       const GroupFitter fitter(call_, columns_.as<Floats>() + start, count);
       const Range range = ranges[group] = call_.search ? fitter.search() : fitter.min_max();
       const Floats inverse = GroupFitter::reciprocal(range.scale);
-      for (int i = 0; i < count; ++i) writer.push(whole(fitter.code(fitter.position(i, range, inverse))), bits);
+      for (int i = 0; i < count; ++i) {
+        prefetch(coming, (start + i) * sizeof(Floats));
+        writer.push(whole(fitter.code(fitter.position(i, range, inverse))), bits);
+      }
     }
     writer.end_byte();
     for (int group = 0; group < groups; ++group) writer.push(ranges[group].scale, layout_.scale_type);
@@ -78,20 +97,26 @@ class RowEncoder {
   }
 
   INLINE void write_rows(i64 first, int count) const {
-    const i64 row_bytes = layout_.row_bytes;
+    const i64 row_bytes = layout_.row_bytes, stride = round_up(row_bytes, sizeof(Floats));
+    u8* const staged = staged_.as<u8>();
     for (int at = 0; at < row_bytes; at += sizeof(Floats)) {
       Floats block[kLanes];
       UNROLL for (int i = 0; i < kLanes; ++i) block[i] = words_.as<Floats>()[at / 4 + i];
       transpose(block);
-      const i64 bytes = min<i64>(sizeof(Floats), row_bytes - at);
-      for (int lane = 0; lane < count; ++lane)
-        std::memcpy(call_.out.data + (first + lane) * row_bytes + at, &block[lane], bytes);
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) store(staged + lane * stride + at, block[lane]);
+    }
+    u8* out = call_.out.data + first * row_bytes;
+    const u8* const end = out + count * row_bytes;
+    for (int lane = 0; lane < count; ++lane, out += row_bytes) {
+      // Whole vectors run into the next row, which is written next; the last rows have none.
+      if (end - out < stride) std::memcpy(out, staged + lane * stride, row_bytes);
+      else for (int at = 0; at < stride; at += sizeof(Floats)) store(out + at, load<Floats>(staged + lane * stride + at));
     }
   }
 
   const EncodeCall& call_;
   const Layout layout_;
-  Buffer columns_, ranges_, words_;
+  Buffer columns_, ranges_, words_, staged_;
 };
 
 void encode(const EncodeCall& call) {

@@ -19,7 +19,7 @@ struct Step {
   INLINE void unpack(const u8* from, Codes (&codes)[kVectors]) const {
     constexpr unsigned mask = ((1 << Bits) - 1) * 0x01010101u;
     if constexpr (kNibbles) {
-      const Words bytes = load<Words>(from);
+      const Words bytes = load_once(from);
       codes[0] = codes_of_bytes((Ints)(bytes & mask));
       codes[1] = codes_of_bytes((Ints)(bytes >> 4 & mask));
     } else if constexpr (kRepeated) {
@@ -82,14 +82,18 @@ INLINE void dot_rows(const RowProduct& product, const Layout& layout, const Step
       UNROLL for (int r = 0; r < kRowsAtOnce; ++r)
         results[r] = fma(sums[r].total(), permute(scales[r], lanes), results[r]);
     }
+    if (!Grouped) break;
   }
   UNROLL for (int r = 0; r < kRowsAtOnce; ++r) totals[r] = results[r];
 }
 
-template <int Bits, bool Grouped>
+// With Usual, the scales are float16 and the grid stores no offsets, which saves their branches.
+template <int Bits, bool Grouped, bool Usual>
 void multiply_rows(const RowProduct& product, i64 begin, i64 end, float* out) {
   const Table& table = *product.table;
-  const Layout layout = table.format.layouts[product.tier];
+  Layout layout = table.format.layouts[product.tier];
+  if (Usual) layout.scale_type = Type::f16, layout.grid = Grid::centered;
+  if (!Grouped) layout.groups = 1;
   const Step<Bits, Grouped> reader;
   for (i64 first = begin; first < end; first += kLanes, out += kLanes) {
     Floats totals[kLanes];
@@ -120,7 +124,8 @@ void prepare_product(RowProduct& product, const Activations& x, i64 token) {
     for (int at = 0; at < S::kCodes; ++at) ordered[start + at] = values[start + S::column(at)];
   split(ordered, columns, words, words + columns);
 
-  product.multiply = multiply_rows<Bits, Grouped>;
+  const bool usual = layout.scale_type == Type::f16 && layout.zero > 0;
+  product.multiply = usual ? multiply_rows<Bits, Grouped, true> : multiply_rows<Bits, Grouped, false>;
   product.first = reinterpret_cast<Ints*>(words);
   product.second = reinterpret_cast<Ints*>(words + columns);
   product.lane_groups = reinterpret_cast<Ints*>(words + 4 * columns);

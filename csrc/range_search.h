@@ -9,15 +9,20 @@ struct Range {
 
 class GroupFitter {
  public:
-  GroupFitter(const EncodeCall& call, const Floats* values, int count)
+  INLINE GroupFitter(const EncodeCall& call, const Floats* values, int count)
       : layout_(call.layout), signed_(call.signed_scales), values_(values), count_(count),
         top_((1 << layout_.bits) - 1), low_(values[0]), high_(values[0]) {
-    for (int i = 1; i < count; ++i) low_ = min(low_, values[i]), high_ = max(high_, values[i]);
+    Floats low = low_, high = high_;
+    for (int i = 0; i < count; i += 2) {
+      const Floats a = values[i], b = values[min(i + 1, count - 1)];
+      low = min(low, min(a, b)), high = max(high, max(a, b));
+    }
+    low_ = low, high_ = high;
     if (layout_.grid != Grid::offset) low_ = min(low_, Floats{}), high_ = max(high_, Floats{});
   }
 
   // The range that clips nothing by more than half a step.
-  Range min_max() const {
+  INLINE Range min_max() const {
     if (layout_.grid != Grid::offset) return stored(covering(low_, high_));
     const Floats offset = rounded(low_);
     return stored(covering(offset, max(offset, high_)));

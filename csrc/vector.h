@@ -25,6 +25,15 @@ INLINE T min(T a, T b) { return a < b ? a : b; }
 template <class T>
 INLINE T max(T a, T b) { return a > b ? a : b; }
 
+// Loads once. The compiler would rather fold the load into each use, and most cross a cache line.
+INLINE Words load_once(const u8* from) {
+  Words v = load<Words>(from);
+#if defined(EMBPACK_AVX512) || defined(EMBPACK_AVX2)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Floats abs(Floats v) { return (Floats)((Ints)v & 0x7fffffff); }

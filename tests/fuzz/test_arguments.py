@@ -92,7 +92,10 @@ def calls(pick):
     )
     yield _core.peaks, (*lend(floats(rows * width), torch.empty(rows)), threads)
     search, signed = pick.random() < 0.5, pick.random() < 0.5
-    yield _core.encode, (native, *lend(floats(rows * width), data), search, signed, threads)
+    yield (
+        _core.encode,
+        (native, *lend(floats(rows * width), data, torch.empty(rows)), search, signed, threads),
+    )
 
 
 @pytest.mark.parametrize("path", kernels.available_instruction_sets()[:-1])

@@ -73,7 +73,12 @@ def calls_on(table, values, index):
             yield LINEAR, (table.data, x, bias), F.linear(x, values, bias), 3e-4
     if packed:
         weight, search = torch.randn(5, table.width), index % 2
-        yield ENCODE, (weight, search), encode_rows(weight, table.format, search=bool(search)), 0
+        yield (
+            ENCODE,
+            (weight, torch.zeros(5), search),
+            encode_rows(weight, table.format, search=bool(search)),
+            0,
+        )
 
 
 @pytest.mark.parametrize("path", ["neondot", "neon", "portable"])

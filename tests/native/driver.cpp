@@ -55,7 +55,7 @@ void serve(i64 operation) {
   const Format described = format();
   const Array out = array();
   if (operation == kEncode) {
-    run(EncodeCall{described.layouts[0], array(), out, number() != 0, true, 1});
+    run(EncodeCall{described.layouts[0], array(), out, array(), number() != 0, true, 1});
   } else {
     const Table table(described, array());
     if (operation == kLookup) run(LookupCall{table, array(), {}, out, 1});

@@ -143,10 +143,15 @@ def empty_bytes(*shape: int) -> Tensor:
     return data
 
 
-def encode(rows: Tensor, fmt: Format, out: Tensor, *, search: bool, signed_scales: bool) -> None:
-    """Quantize finite float32 rows into `out`. Every instruction set writes the same bytes."""
-    threads = torch.get_num_threads()
-    _core.encode(_native(fmt.spec), _lend(rows), to_dlpack(out), search, signed_scales, threads)
+def encode(rows: Tensor, fmt: Format, out: Tensor, *, search: bool, signed_scales: bool) -> Tensor:
+    """Quantize float32 rows into `out`, and return their `row_peaks`.
+
+    Every instruction set writes the same bytes.
+    """
+    peaks, threads = _output(torch.float32, len(rows)), torch.get_num_threads()
+    tensors = _lend(rows), to_dlpack(out), to_dlpack(peaks)
+    _core.encode(_native(fmt.spec), *tensors, search, signed_scales, threads)
+    return peaks
 
 
 def row_peaks(rows: Tensor) -> Tensor:

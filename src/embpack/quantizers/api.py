@@ -8,7 +8,7 @@ from torch import Tensor
 from embpack.formats import Grid, GroupSize
 from embpack.quantizers.adaptive import fit_adaptive
 from embpack.quantizers.feedback import encode_calibrated
-from embpack.quantizers.ranges import encode_rows
+from embpack.quantizers.ranges import fit_ranges
 from embpack.quantizers.settings import Method, Settings
 from embpack.quantizers.statistics import Statistics, checked_importance
 from embpack.quantizers.survey import check_matrix, survey
@@ -27,7 +27,6 @@ def fit(
     check_matrix(weight)
     if settings.prune and statistics and statistics.importance is not None:
         weight = _pruned(weight, statistics.importance)
-    peaks = survey(weight)
     dtype = weight.dtype if weight.itemsize > 1 else torch.float32
     statistics = statistics or Statistics()
     if settings.method == "calibrated" and statistics.moment is None:
@@ -35,12 +34,13 @@ def fit(
             'method="calibrated" needs the inputs of a head: use quantize_model with calibration'
         )
     if settings.wants_adaptive:
+        survey(weight)
         return fit_adaptive(weight, settings, statistics).to(weight.device, dtype)
-    fmt, signed = settings.packed_format(weight.shape[1], peaks), settings.signed_scales
     if settings.method in (None, "calibrated") and statistics.moment is not None:
-        data = encode_calibrated(weight, fmt, statistics, signed_scales=signed)
+        fmt = settings.packed_format(weight.shape[1], survey(weight))
+        data = encode_calibrated(weight, fmt, statistics, signed_scales=settings.signed_scales)
     else:
-        data = encode_rows(weight, fmt, search=settings.method != "minmax", signed_scales=signed)
+        data, fmt = fit_ranges(weight, settings)
     return PackedTable(data.to(weight.device), fmt, dtype=dtype)
 
 

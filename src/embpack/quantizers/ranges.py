@@ -4,15 +4,30 @@ from torch import Tensor
 
 from embpack.formats import Format
 from embpack.kernels import cpu
-from embpack.quantizers.survey import row_chunks
+from embpack.quantizers.settings import Settings
+from embpack.quantizers.survey import Peaks, row_chunks
+
+
+def _encode(weight: Tensor, fmt: Format, search: bool, signed: bool) -> tuple[Tensor, Peaks]:
+    data, peaks = cpu.empty_bytes(len(weight), fmt.row_bytes), Peaks()
+    for start, rows in row_chunks(weight):
+        out = data[start : start + len(rows)]
+        largest = cpu.encode(rows, fmt, out, search=search, signed_scales=signed)
+        peaks |= Peaks.of_rows(largest, start)
+    return data, peaks
 
 
 def encode_rows(
     weight: Tensor, fmt: Format, *, search: bool = True, signed_scales: bool = True
 ) -> Tensor:
-    """The packed bytes of finite rows, on the CPU. Each row's bytes depend on that row alone."""
-    data = cpu.empty_bytes(len(weight), fmt.row_bytes)
-    for start, rows in row_chunks(weight):
-        out = data[start : start + len(rows)]
-        cpu.encode(rows, fmt, out, search=search, signed_scales=signed_scales)
-    return data
+    """The packed bytes of rows, on the CPU. Each row's bytes depend on that row alone."""
+    return _encode(weight, fmt, search, signed_scales)[0]
+
+
+def fit_ranges(weight: Tensor, settings: Settings) -> tuple[Tensor, Format]:
+    """The bytes and their format, in one pass unless the usual scale type proves too narrow."""
+    options = settings.method != "minmax", settings.signed_scales
+    usual = settings.packed_format(weight.shape[1])
+    data, peaks = _encode(weight, usual, *options)
+    fmt = settings.packed_format(weight.shape[1], peaks)
+    return data if fmt == usual else _encode(weight, fmt, *options)[0], fmt

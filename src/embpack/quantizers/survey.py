@@ -22,6 +22,15 @@ class Peaks:
     least: float = math.inf
     greatest: float = 0.0
 
+    @classmethod
+    def of_rows(cls, largest: Tensor, first_row: int) -> "Peaks":
+        """From each row's largest magnitude. Raises ValueError for the first that is not finite."""
+        least, greatest = map(float, largest.aminmax())
+        if not math.isfinite(greatest):
+            row = first_row + int((~largest.isfinite()).nonzero()[0])
+            raise ValueError(f"row {row} of the weight holds NaN or infinity")
+        return cls(least or float(largest.masked_fill(largest == 0, math.inf).min()), greatest)
+
     def __or__(self, other: "Peaks") -> "Peaks":
         return Peaks(min(self.least, other.least), max(self.greatest, other.greatest))
 
@@ -64,10 +73,5 @@ def survey(weight: Tensor, first_row: int = 0) -> Peaks:
     """Raises ValueError naming the first row, counted from `first_row`, that is not finite."""
     peaks = Peaks()
     for start, rows in row_chunks(weight):
-        largest = cpu.row_peaks(rows)
-        if not largest.isfinite().all():
-            row = first_row + start + int((~largest.isfinite()).nonzero()[0])
-            raise ValueError(f"row {row} of the weight holds NaN or infinity")
-        least = float(largest.masked_fill(largest == 0, math.inf).min())
-        peaks |= Peaks(least, float(largest.max()))
+        peaks |= Peaks.of_rows(cpu.row_peaks(rows), first_row + start)
     return peaks
