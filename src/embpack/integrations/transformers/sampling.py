@@ -43,7 +43,7 @@ def _spread(items: Sequence[str], most: int) -> list[str]:
 def _openings(
     model: Any, tokenizer: Any, count: int, chats: int, length: int, generator: torch.Generator
 ) -> list[list[int]]:
-    """Each sample's first ids: written openers and chat requests, and for the rest one random token."""
+    """Each sample's first ids: written openers, chat requests, or else one random token."""
     known = vocabulary_size(model)
     written: list[list[int]] = []
     if tokenizer is None:
