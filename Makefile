@@ -40,13 +40,15 @@ fuzz: .venv/.dev
 		$(BIN)/python tests/fuzz/sanitized.py build/fuzz --quiet tests/fuzz \
 		tests/kernels/test_against_float.py tests/kernels/test_bad_input.py
 
-.venv/.core: $(SOURCES)
-	test -d .venv || $(PYTHON) -m venv .venv
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: $(SOURCES) | .venv/bin/python
 	$(INSTALL) --editable .
 	touch $@
 
 # TorchRec asks for FBGEMM's CUDA build; the torchrec extra brings the CPU one in its place.
-.venv/.dev: .venv/.core
+.venv/.dev: $(SOURCES) | .venv/bin/python
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps torchrec
-	touch $@
+	touch .venv/.core $@
