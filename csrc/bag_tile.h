@@ -33,7 +33,7 @@ class Tile {
   static constexpr int kFields = 8 / Bits, kUnitWidth = kLanes * kFields;
 
   // Pools Units units of every bag, from `first_unit` on.
-  static __attribute__((noinline)) void pool(const Bags& shared, int first_unit) {
+  static NOINLINE void pool(const Bags& shared, int first_unit) {
     const Bags bags = shared;
     Tile tile(bags.table.format.layouts[0], first_unit);
     const u8* const* rows = bags.located.rows;
@@ -136,7 +136,7 @@ class Tile {
     }
   }
 
-  static __attribute__((noinline)) void write_all(Array out, i64 at, const Floats* v, int count) {
+  static NOINLINE void write_all(Array out, i64 at, const Floats* v, int count) {
     for (int done = 0; done < count; done += kLanes) write(out, at + done, *v++, count - done);
   }
 

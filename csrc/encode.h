@@ -37,13 +37,15 @@ class RowEncoder {
         staged_(kLanes * round_up(layout_.row_bytes, sizeof(Floats)), Buffer::uninitialized) {}
 
   void operator()(i64 first, int count) const {
-    read_columns(first, count);
-    pack(call_.weight.data + 4 * (first + 2 * kLanes) * layout_.width);
+    // Each phase fetches half of the rows to come, so that memory is never idle or flooded.
+    const i64 half = 2 * kLanes * layout_.width;
+    read_columns(first, count, 4 * half);
+    pack(call_.weight.data + 4 * first * layout_.width, 5 * half);
     write_rows(first, count);
   }
 
  private:
-  INLINE void read_columns(i64 first, int count) const {
+  INLINE void read_columns(i64 first, int count, i64 ahead) const {
     const i64 width = layout_.width;
     const u8* const rows = call_.weight.data + 4 * first * width;
     Floats* const columns = columns_.as<Floats>();
@@ -58,6 +60,7 @@ class RowEncoder {
       }
       transpose(block);
       UNROLL for (int i = 0; i < kLanes; ++i) {
+        if (i % 2) prefetch(rows, ahead + (column + i) * 2 * kLanes);
         columns[column + i] = block[i];
         peaks = greater(peaks, abs(block[i]));
       }
@@ -71,9 +74,7 @@ class RowEncoder {
     UNROLL for (int lane = 0; lane < kLanes; ++lane) block[lane] = edge[lane];
   }
 
-  // Meanwhile fetches the rows from `coming` on, at the pace of the work.
-  INLINE void pack(const u8* coming) const {
-    const auto whole = [](Floats v) { return (Words)__builtin_convertvector(v, Ints); };
+  INLINE void pack(const u8* rows, i64 ahead) const {
     const int bits = layout_.bits, groups = layout_.groups;
     Range* const ranges = ranges_.as<Range>();
     BitWriter writer(words_.as<Floats>());
@@ -82,16 +83,16 @@ class RowEncoder {
       const GroupFitter fitter(call_, columns_.as<Floats>() + start, count);
       const Range range = ranges[group] = call_.search ? fitter.search() : fitter.min_max();
       const Floats inverse = GroupFitter::reciprocal(range.scale);
-      for (int i = 0; i < count; ++i) {
-        prefetch(coming, (start + i) * sizeof(Floats));
-        writer.push(whole(fitter.code(fitter.position(i, range, inverse))), bits);
+      _Pragma("GCC unroll 4") for (int i = 0; i < count; ++i) {
+        prefetch(rows, ahead + (start + i) * 2 * kLanes);
+        writer.push(fitter.code_bits(fitter.position(i, range, inverse)), bits);
       }
     }
     writer.end_byte();
     for (int group = 0; group < groups; ++group) writer.push(ranges[group].scale, layout_.scale_type);
     for (int group = 0; group < groups; ++group) {
       if (layout_.grid == Grid::offset) writer.push(ranges[group].offset, layout_.scale_type);
-      if (layout_.grid == Grid::zero_point) writer.push(whole(ranges[group].zero), 8);
+      if (layout_.grid == Grid::zero_point) writer.push((Words)__builtin_convertvector(ranges[group].zero, Ints), 8);
     }
     writer.flush();
   }
@@ -137,7 +138,7 @@ void peaks(const PeaksCall& call) {
         const u8* row = call.weight.data + 4 * (first + lane) * width;
         Floats peak{};
         for (i64 column = 0; column < width; column += kLanes) {
-          prefetch(row, 4 * column + kPrefetchBytes);
+          prefetch(row, 4 * (column + kPrefetchBytes));
           peak = greater(peak, abs(load_floats(row + 4 * column, width - column)));
         }
         largest[lane] = peak;

@@ -83,6 +83,8 @@ class Unpacker {
 #endif
   }
 
+  INLINE int step_bytes() const { return kStepCodes / 8 * bits_; }
+
   INLINE Codes operator()(const u8* from) const {
     if (bits_ == 8) return codes_of_bytes((Ints)(load<Words>(from) ^ kByteBias * 0x01010101));
     const unsigned short mask = (1 << bits_) - 1;

@@ -4,18 +4,22 @@
 
 constexpr int kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes, kTileTokens = 4;
 
+// 4-bit rows are transposed while still packed, eight codes to a word. That leaves each eight
+// columns as the four even ones and then the four odd ones.
+INLINE bool by_nibbles(const Format& format) { return !format.adaptive && format.layouts[0].bits == 4; }
+
 class Panel {
  public:
   explicit Panel(const Table& table)
       : table_(table), layout_(table.format.layouts[0]), steps_(ceil_div(layout_.width, kStepCodes)),
-        codes_(steps_ * kPanelRows * sizeof(Codes), Buffer::uninitialized),
+        codes_(round_up(steps_, 2) * kPanelRows * sizeof(Codes), Buffer::uninitialized),
         affines_(round_up(layout_.groups, kLanes) * kPanelVectors * sizeof(Affine), Buffer::uninitialized) {
     for (int tier = 0; tier < (table.format.adaptive ? kTiers : 1); ++tier)
       unpackers_[tier] = Unpacker(table.format.layouts[tier].bits);
   }
 
   // Takes kPanelRows rows from `first` on, repeating the table's last. False if its map is damaged.
-  bool fill(i64 first) {
+  NOINLINE bool fill(i64 first) {
     for (int vector = 0; vector < kPanelVectors; ++vector) {
       const u8* rows[kLanes];
       u8 tiers[kLanes] = {};
@@ -27,32 +31,39 @@ class Panel {
           return false;
         stored_[vector][lane] = tiers[lane] != 0;
       }
-      fill_codes(vector, rows, tiers);
+      if (table_.format.adaptive) {
+        fill_codes(vector, rows, [&](int lane) -> const Unpacker& { return unpackers_[tiers[lane]]; });
+      } else if (by_nibbles(table_.format)) {
+        fill_nibbles(vector, rows);
+      } else {
+        const Unpacker unpacker = unpackers_[0];
+        fill_codes(vector, rows, [&](int) -> const Unpacker& { return unpacker; });
+      }
       fill_affines(vector, rows, tiers);
     }
     return true;
   }
 
-  // `words` holds each token's first words, then its second ones.
-  void multiply(const LinearCall& call, const Activations& x, const int* words, i64 first_token,
+  // `words` is [tile of tokens][four columns][token][2].
+  NOINLINE void multiply(const LinearCall& call, const Activations& x, const int* words, i64 first_token,
                 i64 tokens, i64 first_row) const {
-    const i64 token_words = x.columns / 2;
     const Codes* codes = codes_.as<Codes>();
     const Affine* affine = affines_.as<Affine>();
-    const int* word = words + first_token * token_words;
+    const int* word = words + first_token * (x.columns / 2);
+    const float* group_sums[kTileTokens];
+    UNROLL for (int t = 0; t < kTileTokens; ++t) group_sums[t] = x.group_sums(first_token + t);
     Floats results[kTileTokens][kPanelVectors] = {};
-    const int quads = ceil_div(layout_.width, 4), group_quads = ceil_div(layout_.group, 4);
+    const int quads = 2 * ceil_div(layout_.width, 8), group_quads = 2 * ceil_div(layout_.group, 8);
     for (int group = 0, quad = 0; quad < quads; ++group, affine += kPanelVectors) {
       for (const int group_end = min(quads, quad + group_quads); quad < group_end;) {
         Sum sums[kTileTokens][kPanelVectors];
         const int flush = min(group_end, quad + kMostSteps);
         do {
           UNROLL for (int t = 0; t < kTileTokens; ++t) {
-            const Ints first = Ints{} + word[t * token_words];
-            const Ints second = Ints{} + word[t * token_words + token_words / 2];
+            const Ints first = Ints{} + word[2 * t], second = Ints{} + word[2 * t + 1];
             UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[t][v].add(codes[v], first, second);
           }
-          ++word, codes += kPanelVectors;
+          word += 2 * kTileTokens, codes += kPanelVectors;
         } while (++quad < flush);
         UNROLL for (int t = 0; t < kTileTokens; ++t)
           UNROLL for (int v = 0; v < kPanelVectors; ++v)
@@ -60,7 +71,7 @@ class Panel {
       }
       UNROLL for (int t = 0; t < kTileTokens; ++t)
         UNROLL for (int v = 0; v < kPanelVectors; ++v)
-          results[t][v] = fma(splat(x.group_sums(first_token + t)[group]), affine[v].offset, results[t][v]);
+          results[t][v] = fma(splat(group_sums[t][group]), affine[v].offset, results[t][v]);
     }
     UNROLL for (int t = 0; t < kTileTokens; ++t)
       UNROLL for (int v = 0; v < kPanelVectors; ++v) {
@@ -72,17 +83,18 @@ class Panel {
   }
 
  private:
-  INLINE void fill_codes(int vector, const u8* const* rows, const u8* tiers) {
-    for (int step = 0; step < steps_; ++step) {
+  template <class UnpackerOf>
+  INLINE void fill_codes(int vector, const u8* const* rows, UnpackerOf unpacker_of) {
+    Codes* out = codes_.as<Codes>() + vector;
+    for (int step = 0, steps = steps_; step < steps; ++step, out += kPanelRows) {
       Floats parts[Codes::kParts][kLanes];
       UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-        const Layout& layout = table_.format.layouts[tiers[lane]];
-        const u8* from = rows[lane] + step * (kStepCodes / 8) * layout.bits;
-        prefetch(from, kPanelRows * layout.row_bytes);
-        const Codes codes = unpackers_[tiers[lane]](from);
+        const Unpacker& unpacker = unpacker_of(lane);
+        const u8* from = rows[lane] + step * unpacker.step_bytes();
+        prefetch(from, kPanelRows * steps * unpacker.step_bytes());
+        const Codes codes = unpacker(from);
         for (int part = 0; part < Codes::kParts; ++part) parts[part][lane] = (Floats)codes.part[part];
       }
-      Codes* const out = codes_.as<Codes>() + step * kPanelRows + vector;
       UNROLL for (int part = 0; part < Codes::kParts; ++part) {
         transpose(parts[part]);
         UNROLL for (int quad = 0; quad < kLanes; ++quad)
@@ -91,10 +103,24 @@ class Panel {
     }
   }
 
+  INLINE void fill_nibbles(int vector, const u8* const* rows) {
+    Codes* out = codes_.as<Codes>() + vector;
+    for (int at = 0, end = layout_.code_bytes, stride = layout_.row_bytes; at < end; at += sizeof(Words)) {
+      Floats words[kLanes];
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        prefetch(rows[lane] + at, kPanelRows * stride);
+        words[lane] = (Floats)load_once(rows[lane] + at);
+      }
+      transpose(words);
+      UNROLL for (int half = 0; half < 2 * kLanes; ++half, out += kPanelVectors)
+        *out = codes_of_bytes((Ints)((Words)words[half / 2] >> half % 2 * 4 & 0x0f0f0f0f));
+    }
+  }
+
   INLINE void fill_affines(int vector, const u8* const* rows, const u8* tiers) {
     for (int first = 0; first < layout_.groups; first += kLanes) {
       Floats scales[kLanes], offsets[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) {
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
         const Affine affine = load_affine(table_.format.layouts[tiers[lane]], rows[lane], first);
         scales[lane] = affine.scale, offsets[lane] = affine.offset;
       }
@@ -123,8 +149,16 @@ bool linear_panels(const LinearCall& call, i64 tokens) {
     const Row scratch(x.columns);
     for (i64 token = begin; token < end; ++token) {
       x.round(token, call.x.data + 4 * token * width, scratch);
-      u8* const out = words.as<u8>() + 2 * token * x.columns;
-      split(x.values(token), x.columns, out, out + x.columns);
+      short* const values = x.values(token);
+      for (short* v = values; by_nibbles(table.format) && v < values + x.columns; v += 8) {
+        const short ordered[8] = {v[0], v[2], v[4], v[6], v[1], v[3], v[5], v[7]};
+        std::memcpy(v, ordered, sizeof ordered);
+      }
+      split(values, x.columns, scratch.as<u8>(), scratch.as<u8>() + x.columns);
+      const i64 quads = x.columns / 4, place = token % kTileTokens;
+      int* out = words.as<int>() + 2 * ((token - place) * quads + place);
+      for (i64 quad = 0; quad < quads; ++quad, out += 2 * kTileTokens)
+        out[0] = scratch.as<int>()[quad], out[1] = scratch.as<int>()[quads + quad];
     }
     return true;
   });

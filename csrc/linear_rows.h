@@ -47,7 +47,7 @@ struct RowProduct {
 };
 
 constexpr int kRowsAtOnce = 4;  // they share the loads of the activations
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 1024;
 
 template <int Bits, bool Grouped>
 INLINE void dot_rows(const RowProduct& product, const Layout& layout, const Step<Bits, Grouped>& reader,
@@ -67,9 +67,8 @@ INLINE void dot_rows(const RowProduct& product, const Layout& layout, const Step
       Sum sums[kRowsAtOnce];
       const int flush = Grouped ? step + 1 : min(block_end, step + kMostSteps);
       do {
-        UNROLL for (int at = 0; at < kRowsAtOnce * S::kBytes; at += 64)
-          prefetch(rows[0], kPrefetchBytes + step * kRowsAtOnce * S::kBytes + at);
         UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
+          prefetch(rows[r], kPrefetchBytes + step * S::kBytes);
           Codes codes[S::kVectors];
           reader.unpack(rows[r] + step * S::kBytes, codes);
           UNROLL for (int v = 0; v < S::kVectors; ++v) {
@@ -84,7 +83,7 @@ INLINE void dot_rows(const RowProduct& product, const Layout& layout, const Step
     }
     if (!Grouped) break;
   }
-  UNROLL for (int r = 0; r < kRowsAtOnce; ++r) totals[r] = results[r];
+  UNROLL for (int r = 0; r < kRowsAtOnce; ++r) totals[r * kLanes] = results[r];
 }
 
 // With Usual, the scales are float16 and the grid stores no offsets, which saves their branches.
@@ -95,18 +94,23 @@ void multiply_rows(const RowProduct& product, i64 begin, i64 end, float* out) {
   if (Usual) layout.scale_type = Type::f16, layout.grid = Grid::centered;
   if (!Grouped) layout.groups = 1;
   const Step<Bits, Grouped> reader;
-  for (i64 first = begin; first < end; first += kLanes, out += kLanes) {
-    Floats totals[kLanes];
-    const u8* next = table.tiers[product.tier] + first * layout.row_bytes;
-    const bool plain = first + kLanes <= end && table.tail_from - next >= kLanes * layout.row_bytes;
-    for (int done = 0; done < kLanes; done += kRowsAtOnce) {
+  // The rows of one pass lie far apart: the memory system serves several streams faster than one.
+  const i64 part = round_up(ceil_div(end - begin, kRowsAtOnce), kLanes), stride = layout.row_bytes;
+  const u8* const last = table.tiers[product.tier] + (end - 1) * stride;
+  const u8* next = table.tiers[product.tier] + begin * stride;
+  const bool plain = kRowsAtOnce * part == end - begin && last < table.tail_from;
+  for (i64 done = 0; done < part; done += kLanes) {
+    Floats totals[kRowsAtOnce][kLanes];
+    for (int lane = 0; lane < kLanes; ++lane, next += stride) {
       const u8* rows[kRowsAtOnce];
       UNROLL for (int r = 0; r < kRowsAtOnce; ++r)
-        rows[r] = plain ? next + (done + r) * layout.row_bytes
-                        : table.row(product.tier, min(first + done + r, end - 1));
-      dot_rows(product, layout, reader, rows, totals + done);
+        rows[r] = plain ? next + r * part * stride
+                        : table.row(product.tier, min(begin + r * part + done + lane, end - 1));
+      dot_rows(product, layout, reader, rows, totals[0] + lane);
     }
-    store(out, fma(reduce_rows(totals, add), splat(product.step), splat(product.shift)));
+    for (int r = 0; r < kRowsAtOnce && begin + r * part + done < end; ++r)
+      store(out + r * part + done,
+            fma(reduce_rows(totals[r], add), splat(product.step), splat(product.shift)));
   }
 }
 
@@ -143,7 +147,7 @@ void prepare_product(RowProduct& product, const Layout& layout, const Activation
 }
 
 constexpr int kFewTokens = 4;
-constexpr int kChunkRows = 256;
+constexpr int kChunkRows = 2048;
 
 struct RowProducts {
   RowProducts(const LinearCall& call, int tokens) : x(call.table, tokens) {
@@ -168,7 +172,7 @@ struct RowProducts {
 // Rows for one task: enough that the start of a stream and of a thread do not show.
 INLINE i64 rows_per_task(const LinearCall& call) {
   const i64 rows = grain_for(call.table.rows, call.threads, 65536 / call.table.format.width, 1 << 14);
-  return round_up(rows, kLanes);
+  return round_up(rows, kRowsAtOnce * kLanes);
 }
 
 bool linear_packed_rows(const LinearCall& call, int tokens) {

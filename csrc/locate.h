@@ -4,6 +4,15 @@
 
 constexpr int kPrefetchRows = 32;
 
+INLINE void prefetch(const u8* base, i64 offset = 0) {
+  __builtin_prefetch(reinterpret_cast<const void*>(u64(base) + offset));
+}
+
+INLINE void prefetch_row(const u8* row, int bytes) {
+  for (int at = 0; at < min(bytes - 1, 1024); at += 64) prefetch(row, at);
+  prefetch(row, bytes - 1);
+}
+
 // Where row `id` of an adaptive table lies. False if the map points outside the tier.
 INLINE bool locate_adaptive(const Table& table, i64 id, const u8*& row, u8& tier) {
   const unsigned entry = load<std::uint16_t>(table.map + 2 * id);
@@ -38,19 +47,30 @@ class Located {
   bool valid;
 
  private:
-  // Written without branches, for the compiler to vectorize.
   template <class Id>
-  bool locate_plain(const Table& table, const u8* __restrict ids, i64 count) {
+  bool locate_plain(const Table& table, const u8* ids, i64 count) {
     const u64 limit = table.rows, row_bytes = table.format.layouts[0].row_bytes;
     const u64 base = u64(table.tiers[0]), tail_from = u64(table.tail_from);
     const u64 to_tail = u64(table.tail) - tail_from;
-    const u8** __restrict out = rows;
-    u64 invalid = 0;
-    for (i64 at = 0; at < count; ++at) {
-      const u64 id = i64{load<Id>(ids + at * sizeof(Id))}, address = base + id * row_bytes;
-      invalid |= id | (limit - 1 - id);  // negative if out of range
-      out[at] = reinterpret_cast<const u8*>(address + (address < tail_from ? 0 : to_tail));
+    const u8** const out = rows;
+    // For one id or a vector of them. The result is negative if one is out of range.
+    const auto locate = [=](auto id, i64 at) {
+      const auto address = base + id * row_bytes;
+      store(out + at, address + (to_tail & (((address - tail_from) >> 63) - 1)));
+      return id | (limit - 1 - id);
+    };
+    constexpr int kIds = kLanes / 2;
+    typedef Id Given __attribute__((vector_size(kIds * sizeof(Id))));
+    typedef u64 Wide __attribute__((vector_size(kIds * 8)));
+    Wide lanes{};
+    i64 at = 0;
+    for (; at + kIds <= count; at += kIds) {
+      prefetch(ids, (at + count) * sizeof(Id));  // the next task's
+      lanes |= locate(__builtin_convertvector(load<Given>(ids + at * sizeof(Id)), Wide), at);
     }
+    u64 invalid = 0;
+    for (int lane = 0; lane < kIds; ++lane) invalid |= lanes[lane];
+    for (; at < count; ++at) invalid |= locate(u64(load<Id>(ids + at * sizeof(Id))), at);
     return i64(invalid) >= 0;
   }
 
@@ -75,12 +95,3 @@ class Located {
 
   Buffer memory_;
 };
-
-INLINE void prefetch(const u8* base, i64 offset = 0) {
-  __builtin_prefetch(reinterpret_cast<const void*>(u64(base) + offset));
-}
-
-INLINE void prefetch_row(const u8* row, int bytes) {
-  for (int at = 0; at < min(bytes - 1, 1024); at += 64) prefetch(row, at);
-  prefetch(row, bytes - 1);
-}

@@ -53,9 +53,9 @@ class GroupFitter {
   INLINE Floats position(int i, const Range& range, Floats inverse) const {
     return (values_[i] - range.offset) * inverse + range.zero;
   }
-  INLINE Floats code(Floats position) const {
-    return nearest(min(max(position, Floats{}), splat(top_)));
-  }
+  INLINE Floats clamped(Floats position) const { return min(max(position, Floats{}), splat(top_)); }
+  INLINE Floats code(Floats position) const { return nearest(clamped(position)); }
+  INLINE Words code_bits(Floats position) const { return (Words)(clamped(position) + 0x1p23f) & 255; }
   static INLINE Floats reciprocal(Floats v) { return abs(v) > 0x1p-126f ? 1 / v : Floats{}; }
 
  private:

@@ -9,13 +9,15 @@ INLINE void keep(Ints value) {
 bool read_only(const Table& table, Array bytes, Array ids, int threads) {
   constexpr int kBytes = sizeof(Ints);
   if (!ids) {
-    const i64 lines = bytes.size / 64;
-    return parallel(lines, grain_for(lines, threads, 1024, 1 << 16), threads, [&](i64 begin, i64 end) {
+    const i64 part = bytes.size / (64 * kRowsAtOnce);  // lines in each of as many streams as linear's
+    return parallel(part, grain_for(part, threads, 256, 1 << 14), threads, [&](i64 begin, i64 end) {
       Ints seen{};
-      for (const u8* line = bytes.data + 64 * begin; line < bytes.data + 64 * end; line += 64) {
-        prefetch(line, kPrefetchBytes);
-        UNROLL for (int at = 0; at < 64; at += kBytes) seen ^= load<Ints>(line + at);
-      }
+      for (i64 line = begin; line < end; ++line)
+        UNROLL for (int stream = 0; stream < kRowsAtOnce; ++stream) {
+          const u8* from = bytes.data + 64 * (stream * part + line);
+          prefetch(from, kPrefetchBytes);
+          UNROLL for (int at = 0; at < 64; at += kBytes) seen ^= load<Ints>(from + at);
+        }
       keep(seen);
       return true;
     });

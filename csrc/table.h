@@ -7,6 +7,7 @@
 #include <cstring>
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))  // a hot loop keeps the registers to itself
 
 namespace embpack {
 

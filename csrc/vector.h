@@ -18,7 +18,7 @@ using Halves = unsigned short __attribute__((vector_size(2 * kLanes)));
 
 #include "vector_isa.h"
 
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 
 template <class T>
 INLINE T min(T a, T b) { return a < b ? a : b; }

@@ -41,20 +41,14 @@ def torch_int4(table: PackedTable) -> dict[str, Contender]:
     """`aten._weight_int4pack_mm_for_cpu`, which decodes (code - 8) * scale + zero."""
     parts, group = table.parts(), table.format.group_width
     codes = torch.ops.aten._convert_weight_to_int4pack_for_cpu(parts.codes.int(), 1)
-    terms = torch.stack([parts.scales.T, torch.zeros_like(parts.scales.T)], dim=2).contiguous()
-
-    def contender(dtype: torch.dtype) -> Contender:
-        typed = terms.to(dtype)
-        return Contender(
-            lambda x: torch.ops.aten._weight_int4pack_mm_for_cpu(x, codes, group, typed),
-            prepare=lambda x: (x.to(dtype),),
-            tolerance=HALF_TOLERANCE,
-        )
-
-    return {
-        "PyTorch int4": contender(torch.bfloat16),
-        "PyTorch int4, float32": contender(torch.float),
-    }
+    terms = torch.stack([parts.scales.T, torch.zeros_like(parts.scales.T)], dim=2)
+    terms = terms.bfloat16().contiguous()  # its float32 form is 20 times slower
+    contender = Contender(
+        lambda x: torch.ops.aten._weight_int4pack_mm_for_cpu(x, codes, group, terms),
+        prepare=lambda x: (x.bfloat16(),),
+        tolerance=HALF_TOLERANCE,
+    )
+    return {"PyTorch int4": contender}
 
 
 def torchao(module: nn.Linear | nn.Embedding) -> dict[str, Contender]:
@@ -63,13 +57,13 @@ def torchao(module: nn.Linear | nn.Embedding) -> dict[str, Contender]:
         return {}
     from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 
-    config = IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=PerGroup(32))
+    config = IntxWeightOnlyConfig(weight_dtype=vars(torch)["int4"], granularity=PerGroup(32))
     quantize_(module, config, filter_fn=lambda *_: True)
     return {"torchao": Contender(module, tolerance=_OWN_CODES_TOLERANCE)}
 
 
 def _onnx_node(
-    operator: str, inputs: dict[str, Tensor | None], input_type: int, **attributes: int
+    operator: str, inputs: dict[str, Tensor | None], input_type: int, **attributes: Any
 ) -> Contender:
     """A graph of one of ONNX Runtime's own operators. Its input is the one given as None."""
     import onnxruntime

@@ -15,7 +15,7 @@ Inputs = tuple[Tensor, ...]
 
 _BURST = 5  # timed calls in a warm turn
 _SETTLE_SECONDS = 0.01  # torch's threads spin for less than this after their last work
-_SECONDS_EACH = 1.5  # a contender stops after this long in all, once it has had three turns
+_SECONDS_EACH = 1.0  # a contender stops after this long in all, once it has had three turns
 _EVICTION_BYTES = 256 << 20
 
 

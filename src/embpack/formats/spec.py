@@ -23,7 +23,7 @@ def format_from_spec(spec: str) -> AnyFormat:
         if kind == "packed":
             return Format(**fields)
         if kind == "adaptive":
-            return AdaptiveFormat(**fields | {"tier_rows": tuple(fields["tier_rows"])})
+            return AdaptiveFormat(tier_rows=tuple(fields.pop("tier_rows")), **fields)
     except (KeyError, TypeError, json.JSONDecodeError) as error:
         raise ValueError(f"not a table format: {spec!r} ({error!r})") from None
     raise ValueError(f"unknown kind of table {kind!r}; a newer embpack may read it")

@@ -1,11 +1,12 @@
 """Checks of the operators' types and shapes. They read no values, so they hold when tracing."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from embpack.formats import AnyFormat, dtype_name, format_from_spec
+from embpack.formats import dtype_name, format_from_spec
 
 MODES = ("sum", "mean", "max")
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -26,12 +27,25 @@ def _check_index_vector(name: str, value: Tensor, data: Tensor) -> None:
         raise ValueError(f"{name} must be 1-D, got shape {list(value.shape)}")
 
 
-def _check_table(data: Tensor, spec: str, dtype: torch.dtype) -> AnyFormat:
+@lru_cache(maxsize=4096)
+def _shape_of(spec: str, dtype: torch.dtype, stored: torch.Size) -> tuple[int, int]:
     fmt = format_from_spec(spec)
-    fmt.rows_of(data)
+    return fmt.rows_of(torch.empty(stored, dtype=dtype, device="meta")), fmt.width
+
+
+def _table_shape(data: Tensor, spec: str) -> tuple[int, int]:
+    """Rows and width. They are remembered, since working them out costs as much as a lookup."""
+    if type(data) is Tensor:
+        return _shape_of(spec, data.dtype, data.shape)
+    fmt = format_from_spec(spec)  # a traced size may be symbolic
+    return fmt.rows_of(data), fmt.width
+
+
+def _check_table(data: Tensor, spec: str, dtype: torch.dtype) -> int:
+    """The width."""
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"the result must have a floating-point type, got {dtype}")
-    return fmt
+    return _table_shape(data, spec)[1]
 
 
 def _check_pooling(data: Tensor, ids: Tensor, mode: str, weights: Tensor | None) -> None:
@@ -48,7 +62,8 @@ def _check_pooling(data: Tensor, ids: Tensor, mode: str, weights: Tensor | None)
 
 def check_lookup(
     data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, dtype: torch.dtype
-) -> AnyFormat:
+) -> int:
+    """The width."""
     _check_tensor("ids", ids, _INDEX_DTYPES, data)
     if row_map is not None:
         _check_index_vector("row_map", row_map, data)
@@ -68,7 +83,7 @@ def check_bag(
     dtype: torch.dtype,
 ) -> tuple[int, int]:
     """The shape of the result."""
-    fmt = check_lookup(data, spec, ids, row_map, dtype)
+    width = check_lookup(data, spec, ids, row_map, dtype)
     _check_index_vector("ids", ids, data)
     _check_index_vector("offsets", offsets, data)
     _check_pooling(data, ids, mode, weights)
@@ -76,7 +91,12 @@ def check_bag(
         raise ValueError(f'per_sample_weights need mode="sum", got {mode!r}')
     if include_last_offset and offsets.shape[0] == 0:
         raise ValueError("include_last_offset needs at least one offset")
-    return offsets.shape[0] - int(include_last_offset), fmt.width
+    return offsets.shape[0] - int(include_last_offset), width
+
+
+@lru_cache(maxsize=256)
+def _total_width(specs: tuple[str, ...]) -> int:
+    return sum(format_from_spec(spec).width for spec in specs)
 
 
 def check_many_bags(
@@ -101,22 +121,21 @@ def check_many_bags(
         raise ValueError(
             f"{len(datas)} features need {len(datas)} x batch + 1 offsets, got {offsets.shape[0]}"
         )
-    return bags // len(datas), sum(format_from_spec(spec).width for spec in specs)
+    return bags // len(datas), _total_width(tuple(specs))
 
 
 def check_tables(datas: Sequence[Tensor], specs: Sequence[str]) -> None:
     for data, spec in zip(datas, specs, strict=True):
-        format_from_spec(spec).rows_of(data)
+        _table_shape(data, spec)
 
 
 def check_linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None) -> int:
     """The number of rows."""
     _check_tensor("the input", x, FLOAT_DTYPES, data)
-    fmt = format_from_spec(spec)
-    rows = fmt.rows_of(data)
-    if x.dim() == 0 or x.shape[-1] != fmt.width:
+    rows, width = _table_shape(data, spec)
+    if x.dim() == 0 or x.shape[-1] != width:
         raise ValueError(
-            f"the input's last dimension must be the width {fmt.width}, got shape {list(x.shape)}"
+            f"the input's last dimension must be the width {width}, got shape {list(x.shape)}"
         )
     if bias is not None:
         _check_tensor("bias", bias, FLOAT_DTYPES, data)

@@ -57,7 +57,7 @@ def _finished(out: Tensor, dtype: torch.dtype) -> Tensor:
 def lookup(
     data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    out = _output(dtype, *ids.shape, arguments.check_lookup(data, spec, ids, row_map, dtype).width)
+    out = _output(dtype, *ids.shape, arguments.check_lookup(data, spec, ids, row_map, dtype))
     _core.lookup(
         _native(spec), _lend(data), _lend(ids), _lend(row_map), _lend(out), torch.get_num_threads()
     )

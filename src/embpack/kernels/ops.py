@@ -24,7 +24,7 @@ def lookup(
 def _lookup_shape(
     data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    width = arguments.check_lookup(data, spec, ids, row_map, dtype).width
+    width = arguments.check_lookup(data, spec, ids, row_map, dtype)
     return data.new_empty((*ids.shape, width), dtype=dtype)
 
 

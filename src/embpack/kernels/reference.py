@@ -92,7 +92,7 @@ def _chunks(count: int, width: int) -> Iterator[slice]:
 def lookup(
     data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    width = arguments.check_lookup(data, spec, ids, row_map, dtype).width
+    width = arguments.check_lookup(data, spec, ids, row_map, dtype)
     flat = ids.reshape(-1).long()
     out = data.new_empty((len(flat), width), dtype=dtype)
     for chunk in _chunks(len(flat), width):

@@ -1,6 +1,6 @@
 """Statistics for a model's tables, from its own samples, its tokenizer and the user's data."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from os import PathLike
@@ -26,7 +26,7 @@ MOST_RUN_TOKENS = 8192
 _WINDOW = 256
 # The tokenizer's share of the importance. A causal LM's samples are the most like real text.
 _PRIOR_SHARE = {"causal": 0.15, "encoder-decoder": 0.5, "masked": 0.5, "encoder": 0.5}
-_SAMPLERS = {
+_SAMPLERS: dict[str, Callable[..., object]] = {
     "causal": sampling.sample_ids,
     "encoder-decoder": sampling.sample_answers,
     "masked": sampling.sample_fillings,

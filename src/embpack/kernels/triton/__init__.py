@@ -15,7 +15,7 @@ FEW_TOKENS = 8
 def lookup(
     data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    width = arguments.check_lookup(data, spec, ids, row_map, dtype).width
+    width = arguments.check_lookup(data, spec, ids, row_map, dtype)
     table = DeviceTable(data, spec)
     if not table.supported or ids.numel() == 0:
         return reference.lookup(data, spec, ids, row_map, dtype)
