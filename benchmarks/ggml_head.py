@@ -2,8 +2,9 @@
 
     python benchmarks/ggml_head.py PREFIX/lib
 
-PREFIX is where conda-forge's llama.cpp is installed. ggml is timed with its plain rows and with
-the interleaved copy that llama.cpp makes when it loads a model.
+PREFIX is where ggml is installed. It is timed with its plain rows and, if it was built with AVX2,
+with the interleaved copy that llama.cpp makes when it loads a model. conda-forge's llama.cpp is
+built without AVX: for ggml at its best, build it from source, which targets the machine's own CPU.
 """
 
 import ctypes
@@ -36,6 +37,9 @@ class Ggml:
         function = getattr(self.library, f"ggml_{name}")
         function.restype = c_void_p
         return c_void_p(function(*arguments))
+
+    def has(self, feature):
+        return bool(getattr(self.library, f"ggml_cpu_has_{feature}")())
 
     def repacking_buffer_type(self):
         registry = self("backend_cpu_reg")
@@ -80,10 +84,10 @@ def contender(ggml, table, buffer_type):
 
 def main(folder):
     ggml = Ggml(Path(folder))
-    buffer_types = {
-        "ggml": ggml("backend_cpu_buffer_type"),
-        "ggml interleaved": ggml.repacking_buffer_type(),
-    }
+    print("ggml was built with:", *filter(ggml.has, ["sse3", "avx2", "avx512_vnni", "neon"]))
+    buffer_types = {"ggml": ggml("backend_cpu_buffer_type")}
+    if ggml.has("avx2"):  # without it, ggml has no interleaved Q4_0 and crashes when given one
+        buffer_types["ggml interleaved"] = ggml.repacking_buffer_type()
     for (rows, width), threads in product([(49_152, 576), (262_144, 640)], (1, 2)):
         torch.set_num_threads(threads)
         case, table = tokens.head(rows, width, 1), tokens.token_tables(rows, width).packed
