@@ -25,6 +25,16 @@ struct Sum {
     low = dot_bytes(low, codes.part[0], second);
   }
   INLINE Floats total() const { return to_floats((Ints)(((Words)high << 8) + (Words)low)); }
+
+  // The total of one short run, in a single register.
+  template <int Count>
+  static INLINE Floats of(const Codes (&codes)[Count], const Ints* words) {
+    Ints sum{};
+    UNROLL for (int v = 0; v < Count; ++v) sum = dot_bytes(sum, codes[v].part[0], words[2 * v]);
+    sum = (Ints)((Words)sum << 8);
+    UNROLL for (int v = 0; v < Count; ++v) sum = dot_bytes(sum, codes[v].part[0], words[2 * v + 1]);
+    return to_floats(sum);
+  }
 };
 
 INLINE void split(const short* __restrict values, i64 count, u8* __restrict first, u8* __restrict second) {
@@ -48,6 +58,13 @@ struct Sum {
     sum = dot_shorts(dot_shorts(sum, codes.part[0], first), codes.part[1], second);
   }
   INLINE Floats total() const { return to_floats(sum); }
+
+  template <int Count>
+  static INLINE Floats of(const Codes (&codes)[Count], const Ints* words) {
+    Sum sum;
+    UNROLL for (int v = 0; v < Count; ++v) sum.add(codes[v], words[2 * v], words[2 * v + 1]);
+    return sum.total();
+  }
 };
 
 INLINE void split(const short* __restrict values, i64 count, u8* __restrict first, u8* __restrict second) {

@@ -35,81 +35,87 @@ struct Step {
 
 // One token, made ready for the rows of one tier.
 struct RowProduct {
-  // Writes the results of rows [begin, end) of the tier to `out`, padded to whole vectors.
-  void (*multiply)(const RowProduct&, i64 begin, i64 end, float* out) = nullptr;
+  void (*dot)(const RowProduct&, const u8* const* starts, int count, Floats* totals) = nullptr;
   const Table* table;
   int tier;
   const float* group_sums;
   float step, shift;
-  Ints *first, *second;  // the activations' two words
-  Ints* lane_groups;     // for each step of a block of kLanes groups, each lane's group
+  Ints* words;        // the activations: the two words of each vector of codes, in turn
+  Ints* lane_groups;  // for each step of a block of kLanes groups, each lane's group
   Buffer memory;
 };
 
 constexpr int kRowsAtOnce = 4;  // they share the loads of the activations
 constexpr int kPrefetchBytes = 1024;
 
-template <int Bits, bool Grouped>
-INLINE void dot_rows(const RowProduct& product, const Layout& layout, const Step<Bits, Grouped>& reader,
-                     const u8* const (&rows)[kRowsAtOnce], Floats* totals) {
-  using S = Step<Bits, Grouped>;
-  const int steps = (layout.width + S::kCodes - 1) / S::kCodes;
-  const int block_steps = Grouped ? kLanes * layout.group / S::kCodes : steps;
-  Floats results[kRowsAtOnce] = {}, scales[kRowsAtOnce];
-  for (int group = 0, step = 0; step < steps; group += kLanes) {
-    UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
-      const Affine affine = load_affine(layout, rows[r], group);
-      results[r] = fma(affine.offset, load<Floats>(product.group_sums + group), results[r]);
-      scales[r] = affine.scale;
-    }
-    const Ints* lane_groups = product.lane_groups;
-    for (const int block_end = min(steps, step + block_steps); step < block_end;) {
-      Sum sums[kRowsAtOnce];
-      const int flush = Grouped ? step + 1 : min(block_end, step + kMostSteps);
-      do {
-        UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
-          prefetch(rows[r], kPrefetchBytes + step * S::kBytes);
-          Codes codes[S::kVectors];
-          reader.unpack(rows[r] + step * S::kBytes, codes);
-          UNROLL for (int v = 0; v < S::kVectors; ++v) {
-            const int at = step * S::kVectors + v;
-            sums[r].add(codes[v], product.first[at], product.second[at]);
-          }
-        }
-      } while (++step < flush);
-      const Ints lanes = Grouped ? *lane_groups++ : Ints{};
-      UNROLL for (int r = 0; r < kRowsAtOnce; ++r)
-        results[r] = fma(sums[r].total(), permute(scales[r], lanes), results[r]);
-    }
-    if (!Grouped) break;
-  }
-  UNROLL for (int r = 0; r < kRowsAtOnce; ++r) totals[r * kLanes] = results[r];
-}
-
+// Multiplies `count` consecutive rows from each of `starts`. The lanes of totals[r * kLanes + i]
+// add up to the result of row i from start r.
 // With Usual, the scales are float16 and the grid stores no offsets, which saves their branches.
 template <int Bits, bool Grouped, bool Usual>
-void multiply_rows(const RowProduct& product, i64 begin, i64 end, float* out) {
-  const Table& table = *product.table;
-  Layout layout = table.format.layouts[product.tier];
+NOINLINE void dot_rows(const RowProduct& product, const u8* const* starts, int count, Floats* totals) {
+  using S = Step<Bits, Grouped>;
+  const S reader;
+  Layout layout = product.table->format.layouts[product.tier];
   if (Usual) layout.scale_type = Type::f16, layout.grid = Grid::centered;
   if (!Grouped) layout.groups = 1;
-  const Step<Bits, Grouped> reader;
+  const i64 bytes = round_up(layout.code_bytes, S::kBytes);
+  const i64 block_bytes = Grouped ? kLanes * layout.group / S::kCodes * S::kBytes : kMostSteps * S::kBytes;
+  const u8* rows[kRowsAtOnce];
+  UNROLL for (int r = 0; r < kRowsAtOnce; ++r) rows[r] = starts[r];
+  for (const Floats* const end = totals + count; totals < end; ++totals) {
+    Floats results[kRowsAtOnce] = {};
+    const Ints* words = product.words;
+    int group = 0;
+    i64 at = 0;
+    do {
+      Floats scales[kRowsAtOnce];
+      UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
+        const Affine affine = load_affine(layout, rows[r], group);
+        if (Grouped || at == 0)
+          results[r] = fma(affine.offset, load<Floats>(product.group_sums + group), results[r]);
+        scales[r] = affine.scale;
+      }
+      const Ints* lane_groups = product.lane_groups;
+      const i64 block_end = min(bytes, at + block_bytes);
+      Sum sums[kRowsAtOnce];
+      do {
+        UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
+          prefetch(rows[r] + at, kPrefetchBytes);
+          Codes codes[S::kVectors];
+          reader.unpack(rows[r] + at, codes);
+          if constexpr (Grouped)
+            results[r] = fma(Sum::of(codes, words), permute(scales[r], *lane_groups), results[r]);
+          else
+            sums[r].add(codes[0], words[0], words[1]);
+        }
+        words += 2 * S::kVectors, lane_groups += Grouped;
+      } while ((at += S::kBytes) < block_end);
+      UNROLL for (int r = 0; r < kRowsAtOnce * !Grouped; ++r)
+        results[r] = fma(sums[r].total(), splat(scales[r][0]), results[r]);
+      if (Grouped) group += kLanes;
+    } while (at < bytes);
+    UNROLL for (int r = 0; r < kRowsAtOnce; ++r) totals[r * kLanes] = results[r], rows[r] += layout.row_bytes;
+  }
+}
+
+// Writes the results of rows [begin, end) of the tier to `out`, padded to whole vectors.
+void multiply_rows(const RowProduct& product, i64 begin, i64 end, float* out) {
+  const Table& table = *product.table;
   // The rows of one pass lie far apart: the memory system serves several streams faster than one.
-  const i64 part = round_up(ceil_div(end - begin, kRowsAtOnce), kLanes), stride = layout.row_bytes;
-  const u8* const last = table.tiers[product.tier] + (end - 1) * stride;
-  const u8* next = table.tiers[product.tier] + begin * stride;
-  const bool plain = kRowsAtOnce * part == end - begin && last < table.tail_from;
-  for (i64 done = 0; done < part; done += kLanes) {
+  const i64 part = round_up(ceil_div(end - begin, kRowsAtOnce), kLanes);
+  const i64 in_place = (table.tail_from - table.tiers[product.tier]) / table.format.layouts[product.tier].row_bytes;
+  for (i64 first = begin; first < begin + part; first += kLanes) {
     Floats totals[kRowsAtOnce][kLanes];
-    for (int lane = 0; lane < kLanes; ++lane, next += stride) {
-      const u8* rows[kRowsAtOnce];
+    // Rows that are missing or were copied to the table's tail are found one by one.
+    const int count = first + (kRowsAtOnce - 1) * part + kLanes <= min(end, in_place) ? kLanes : 1;
+    for (int lane = 0; lane < kLanes; lane += count) {
+      const u8* starts[kRowsAtOnce];
       UNROLL for (int r = 0; r < kRowsAtOnce; ++r)
-        rows[r] = plain ? next + r * part * stride
-                        : table.row(product.tier, min(begin + r * part + done + lane, end - 1));
-      dot_rows(product, layout, reader, rows, totals[0] + lane);
+        starts[r] = table.row(product.tier, min(first + r * part + lane, end - 1));
+      product.dot(product, starts, count, totals[0] + lane);
     }
-    for (int r = 0; r < kRowsAtOnce && begin + r * part + done < end; ++r)
-      store(out + r * part + done,
+    for (int r = 0; r < kRowsAtOnce && first + r * part < end; ++r)
+      store(out + (first - begin) + r * part,
             fma(reduce_rows(totals[r], add), splat(product.step), splat(product.shift)));
   }
 }
@@ -120,19 +126,20 @@ void prepare_product(RowProduct& product, const Activations& x, i64 token) {
   const Layout& layout = product.table->format.layouts[product.tier];
   const i64 columns = x.columns;
   const int block_steps = Grouped ? min<i64>(columns, kLanes * layout.group) / S::kCodes : 0;
-  product.memory = Buffer(4 * columns + block_steps * sizeof(Ints), Buffer::uninitialized);
-  u8* const words = product.memory.as<u8>();
-  short* __restrict const ordered = reinterpret_cast<short*>(words + 2 * columns);
-  const short* __restrict const values = x.values(token);
-  for (i64 start = 0; start < columns; start += S::kCodes)
-    for (int at = 0; at < S::kCodes; ++at) ordered[start + at] = values[start + S::column(at)];
-  split(ordered, columns, words, words + columns);
-
+  product.memory = Buffer(2 * columns + block_steps * sizeof(Ints), Buffer::uninitialized);
+  product.words = product.memory.as<Ints>();
+  product.lane_groups = product.words + 2 * columns / kStepCodes;
+  for (i64 start = 0; start < columns; start += S::kCodes) {
+    const short* const values = x.values(token) + start;
+    short ordered[S::kCodes];
+    for (int at = 0; at < S::kCodes; ++at) ordered[at] = values[S::column(at)];
+    for (int v = 0; v < S::kVectors; ++v) {
+      u8* const words = reinterpret_cast<u8*>(product.words + 2 * (start / kStepCodes + v));
+      split(ordered + v * kStepCodes, kStepCodes, words, words + sizeof(Ints));
+    }
+  }
   const bool usual = layout.scale_type == Type::f16 && layout.zero > 0;
-  product.multiply = usual ? multiply_rows<Bits, Grouped, true> : multiply_rows<Bits, Grouped, false>;
-  product.first = reinterpret_cast<Ints*>(words);
-  product.second = reinterpret_cast<Ints*>(words + columns);
-  product.lane_groups = reinterpret_cast<Ints*>(words + 4 * columns);
+  product.dot = usual ? dot_rows<Bits, Grouped, true> : dot_rows<Bits, Grouped, false>;
   for (int step = 0; step < block_steps; ++step)
     product.lane_groups[step] = (step * S::kCodes + lane_numbers() * S::column(4)) / layout.group;
 }
@@ -183,7 +190,7 @@ bool linear_packed_rows(const LinearCall& call, int tokens) {
       for (int token = 0; token < tokens; ++token) {
         const RowProduct& product = products.of[token][0];
         const i64 count = min<i64>(kChunkRows, end - first);
-        product.multiply(product, first, first + count, results);
+        multiply_rows(product, first, first + count, results);
         for (int at = 0; at < count; at += kLanes)
           write_results(call, token, first + at, load<Floats>(results + at), count - at);
       }
@@ -212,7 +219,7 @@ bool linear_adaptive_rows(const LinearCall& call, int tokens) {
           const i64 stop = min(first + kChunkRows, last);
           float* const out = by_slot + token * slots + tier_at[tier] + first;
           if (tier)
-            product.multiply(product, first, stop, out);
+            multiply_rows(product, first, stop, out);
           else
             std::memset(out, 0, 4 * (stop - first));
         }
