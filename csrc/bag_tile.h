@@ -35,19 +35,16 @@ class Tile {
   // Pools Units units of every bag, from `first_unit` on.
   static NOINLINE void pool(const Bags& shared, int first_unit) {
     const Bags bags = shared;
-    Tile tile(bags.table.format.layouts[0], first_unit);
-    const u8* const* rows = bags.located.rows;
-    for (int at = 0; at < kPrefetchRows; ++at) tile.fetch(rows[at]);
+    const Tile tile(bags.table.format.layouts[0], first_unit);
+    for (int at = 0; at < kPrefetchRows; ++at) tile.fetch(bags.located.rows[at]);
     for (i64 bag = 0; bag < bags.count; ++bag) {
-      Floats sums[Units][kFields] = {};
-      for (i64 at = bags.bounds[bag], end = bags.bounds[bag + 1]; at < end;) {
-        Floats offsets{};
-        // Codes are all positive: adding the offsets in now and then keeps the sums small.
-        for (const i64 pause = min(end, at + 64); at < pause; ++at) {
-          tile.fetch(rows[at + kPrefetchRows]);
-          tile.add_row(rows[at], bags.weights ? bags.weights + 4 * at : nullptr, sums, offsets);
-        }
-        tile.add_offsets(offsets, sums);
+      Sums sums = {};
+      // Codes are all positive: adding the offsets in now and then keeps the sums small.
+      for (i64 at = bags.bounds[bag], end = bags.bounds[bag + 1]; at < end; at += 64) {
+        if (bags.weights)
+          tile.add_rows(bags.located.rows, bags.weights, at, min(end, at + 64), sums);
+        else
+          tile.add_rows(bags.located.rows, nullptr, at, min(end, at + 64), sums);
       }
       const float factor = bags.mode == Mode::mean ? 1 / bags.divisor(bag) : 1;
       tile.finish(sums, factor, bags.out, bags.out_at + bag * bags.out_stride);
@@ -104,6 +101,22 @@ class Tile {
     }
   }
 
+  INLINE void add_rows(const u8* const* rows, const u8* weights, i64 at, i64 end, Sums& sums) const {
+    Floats offsets{};
+    auto add = [&](i64 at, Sums& to) __attribute__((always_inline)) {
+      fetch(rows[at + kPrefetchRows]);
+      add_row(rows[at], weights ? weights + 4 * at : nullptr, to, offsets);
+    };
+    // With few sums, each row would wait for the one before: odd rows get sums of their own.
+    if constexpr (Units * kFields <= 4) {
+      Sums odd = {};
+      for (; at + 1 < end; at += 2) add(at, sums), add(at + 1, odd);
+      UNROLL for (int i = 0; i < Units * kFields; ++i) sums[i / kFields][i % kFields] += odd[i / kFields][i % kFields];
+    }
+    for (; at < end; ++at) add(at, sums);
+    add_offsets(offsets, sums);
+  }
+
   INLINE void add_offsets(Floats offsets, Sums& sums) const {
     if (Kind != Scaling::groups)
       offsets = layout_.grid == Grid::offset ? shuffle<odd>(offsets, offsets)
@@ -126,9 +139,9 @@ class Tile {
       if constexpr (kFields >= 2) zip(v[0], v[1]);
     }
     const int left = layout_.width - first_column_;
-    if (out.type == Type::f32 && left >= Units * kUnitWidth) {
+    if (out.type == Type::f32 && left % kLanes == 0) {
       UNROLL for (int i = 0; i < Units * kFields; ++i)
-        store(out.data + 4 * (out_at + first_column_ + i * kLanes), sums[i / kFields][i % kFields]);
+        if (i * kLanes < left) store(out.data + 4 * (out_at + first_column_ + i * kLanes), sums[i / kFields][i % kFields]);
     } else {
       Floats spilled[Units * kFields];
       UNROLL for (int i = 0; i < Units * kFields; ++i) spilled[i] = sums[i / kFields][i % kFields];

@@ -138,7 +138,7 @@ void peaks(const PeaksCall& call) {
         const u8* row = call.weight.data + 4 * (first + lane) * width;
         Floats peak{};
         for (i64 column = 0; column < width; column += kLanes) {
-          prefetch(row, 4 * (column + kPrefetchBytes));
+          prefetch(row, 4 * column + 2 * kPrefetchBytes);
           peak = greater(peak, abs(load_floats(row + 4 * column, width - column)));
         }
         largest[lane] = peak;

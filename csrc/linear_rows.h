@@ -46,7 +46,7 @@ struct RowProduct {
 };
 
 constexpr int kRowsAtOnce = 4;  // they share the loads of the activations
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPrefetchBytes = 2048;
 
 // Multiplies `count` consecutive rows from each of `starts`. The lanes of totals[r * kLanes + i]
 // add up to the result of row i from start r.
