@@ -77,16 +77,20 @@ class RowEncoder {
   INLINE void pack(const u8* rows, i64 ahead) const {
     const int bits = layout_.bits, groups = layout_.groups;
     Range* const ranges = ranges_.as<Range>();
+    const Words shift = Words{} + bits;
     BitWriter writer(words_.as<Floats>());
     for (int group = 0; group < groups; ++group) {
       const int start = group * layout_.group, count = min(layout_.group, layout_.width - start);
       const GroupFitter fitter(call_, columns_.as<Floats>() + start, count);
       const Range range = ranges[group] = call_.search ? fitter.search() : fitter.min_max();
       const Floats inverse = GroupFitter::reciprocal(range.scale);
-      _Pragma("GCC unroll 4") for (int i = 0; i < count; ++i) {
-        prefetch(rows, ahead + (start + i) * 2 * kLanes);
-        writer.push(fitter.code_bits(fitter.position(i, range, inverse)), bits);
+      const auto code = [&](int i) { return fitter.code_bits(fitter.position(i, range, inverse)); };
+      int i = 0;
+      for (; i + 4 <= count; i += 4) {
+        UNROLL for (int at = 0; at < 8 * kLanes; at += 64) prefetch(rows, ahead + (start + i) * 2 * kLanes + at);
+        writer.push(code(i) | code(i + 1) << shift | code(i + 2) << 2 * shift | code(i + 3) << 3 * shift, 4 * bits);
       }
+      for (; i < count; ++i) writer.push(code(i), bits);
     }
     writer.end_byte();
     for (int group = 0; group < groups; ++group) writer.push(ranges[group].scale, layout_.scale_type);
