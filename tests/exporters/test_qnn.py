@@ -123,6 +123,16 @@ def test_a_recipe_s_own_grids_are_kept(tmp_path):
     assert decibels(model(x), on_htp(path, input_1=x)[0]) > 50
 
 
+def test_small_results_survive_negative_scales_on_a_wide_grid(tmp_path):
+    table = embpack.quantize(torch.randn(64, 64), bits=8, group_size="row", grid="symmetric")
+    assert (table.parts().scales < 0).any()
+    model, x = QuantizedLinear(table), torch.randn(4, 64)
+    x[0] *= 1000  # as a first token does, which leaves the others a few steps
+    path = embpack.export(model, x, tmp_path / "linear.onnx", target="qnn")
+    (on_cpu,) = runtime.cpu_session(path).run(None, {"input_1": x.numpy()})
+    assert decibels(torch.tensor(on_cpu[1:]), on_htp(path, input_1=x)[0][1:]) > 20
+
+
 class Scaled(QuantizedEmbedding):
     def forward(self, ids):
         rows = super().forward(ids)

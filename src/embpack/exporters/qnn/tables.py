@@ -15,6 +15,8 @@ from embpack.tables import PackedTable
 
 # With exactly 256 rows, the simulator reads byte 255 wrongly.
 _BYTE_ROWS = 257
+# The steps in a factor of 1. With a single one, the HTP's product is off by several of its own.
+_ONE = 2**14
 
 
 def _gather_steps(b: Builder, table: PackedTable, ids: Any, count: int) -> Coded:
@@ -72,7 +74,7 @@ def _per_channel_product(b: Builder, table: PackedTable, x: Coded, grid: Grid) -
     if (scales >= 0).all():
         return b.compute("MatMul", grid, x, floats)
     unsigned = b.compute("MatMul", Grid.covering(*grid.ends, symmetric=True), x, floats)
-    signs = b.coded(scales.sign() + 1, Grid(1.0, 1))
+    signs = b.coded(scales.sign() * _ONE + _ONE, Grid(1 / _ONE, _ONE))
     return b.compute("Mul", grid, unsigned, signs)
 
 
