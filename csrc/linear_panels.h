@@ -39,12 +39,17 @@ class Panel {
         const Unpacker unpacker = unpackers_[0];
         fill_codes(vector, rows, [&](int) -> const Unpacker& { return unpacker; });
       }
-      fill_affines(vector, rows, tiers);
+      if (!table_.format.adaptive && layout_.zero > 0 && layout_.scale_type == Type::f16)
+        fill_scales(vector, rows);
+      else
+        fill_affines(vector, rows, tiers);
     }
     return true;
   }
 
   // `words` is [tile of tokens][four columns][token][2].
+  // With Fetch, the first two tiles each bring in half of the next panel's rows, a little at a time.
+  template <bool Fetch>
   NOINLINE void multiply(const LinearCall& call, const Activations& x, const int* words, i64 first_token,
                 i64 tokens, i64 first_row) const {
     const Codes* codes = codes_.as<Codes>();
@@ -54,6 +59,9 @@ class Panel {
     UNROLL for (int t = 0; t < kTileTokens; ++t) group_sums[t] = x.group_sums(first_token + t);
     Floats results[kTileTokens][kPanelVectors] = {};
     const int quads = 2 * ceil_div(layout_.width, 8), group_quads = 2 * ceil_div(layout_.group, 8);
+    const i64 half_panel = kPanelRows / 2 * layout_.row_bytes, stride = ceil_div(half_panel, quads);
+    i64 ahead = first_row * layout_.row_bytes + (2 + first_token / kTileTokens) * half_panel;
+    const u8* const base = table_.tiers[0];
     for (int group = 0, quad = 0; quad < quads; ++group, affine += kPanelVectors) {
       for (const int group_end = min(quads, quad + group_quads); quad < group_end;) {
         Sum sums[kTileTokens][kPanelVectors];
@@ -63,6 +71,7 @@ class Panel {
             const Ints first = Ints{} + word[2 * t], second = Ints{} + word[2 * t + 1];
             UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[t][v].add(codes[v], first, second);
           }
+          if (Fetch) prefetch(base, ahead), ahead += stride;
           word += 2 * kTileTokens, codes += kPanelVectors;
         } while (++quad < flush);
         UNROLL for (int t = 0; t < kTileTokens; ++t)
@@ -105,12 +114,9 @@ class Panel {
 
   INLINE void fill_nibbles(int vector, const u8* const* rows) {
     Codes* out = codes_.as<Codes>() + vector;
-    for (int at = 0, end = layout_.code_bytes, stride = layout_.row_bytes; at < end; at += sizeof(Words)) {
+    for (int at = 0, end = layout_.code_bytes; at < end; at += sizeof(Words)) {
       Floats words[kLanes];
-      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-        prefetch(rows[lane] + at, kPanelRows * stride);
-        words[lane] = (Floats)load_once(rows[lane] + at);
-      }
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) words[lane] = (Floats)load_once(rows[lane] + at);
       transpose(words);
       UNROLL for (int half = 0; half < 2 * kLanes; ++half, out += kPanelVectors)
         *out = codes_of_bytes((Ints)((Words)words[half / 2] >> half % 2 * 4 & 0x0f0f0f0f));
@@ -129,6 +135,22 @@ class Panel {
       Affine* const out = affines_.as<Affine>() + first * kPanelVectors + vector;
       UNROLL for (int group = 0; group < kLanes; ++group)
         out[group * kPanelVectors] = {scales[group], offsets[group]};
+    }
+  }
+
+  // The usual packed table: float16 scales, transposed in pairs, and offsets that follow from them.
+  INLINE void fill_scales(int vector, const u8* const* rows) {
+    const float zero = layout_.zero - (layout_.bits == 8 ? kByteBias : 0);
+    Affine* out = affines_.as<Affine>() + vector;
+    for (int first = 0, groups = layout_.groups; first < groups; first += 2 * kLanes) {
+      Floats pairs[kLanes];
+      UNROLL for (int lane = 0; lane < kLanes; ++lane)
+        pairs[lane] = (Floats)load_once(rows[lane] + layout_.code_bytes + 2 * first);
+      transpose(pairs);
+      for (int group = 0; group < min(2 * kLanes, groups - first); ++group, out += kPanelVectors) {
+        const Floats scale = from_halves(__builtin_convertvector((Words)pairs[group / 2] >> group % 2 * 16, Halves));
+        *out = {scale, scale * -zero};
+      }
     }
   }
 
@@ -167,8 +189,12 @@ bool linear_panels(const LinearCall& call, i64 tokens) {
     Panel panel(table);
     for (i64 row = begin; row < end; row += kPanelRows) {
       if (!panel.fill(row)) return false;
-      for (i64 token = 0; token < tokens; token += kTileTokens)
-        panel.multiply(call, x, words.as<int>(), token, tokens, row);
+      for (i64 token = 0; token < tokens; token += kTileTokens) {
+        if (by_nibbles(table.format) && token < 2 * kTileTokens)
+          panel.multiply<true>(call, x, words.as<int>(), token, tokens, row);
+        else
+          panel.multiply<false>(call, x, words.as<int>(), token, tokens, row);
+      }
     }
     return true;
   });
