@@ -128,7 +128,8 @@ void encode(const EncodeCall& call) {
   const i64 width = call.layout.width, grain = round_up(1 + 65536 / width, kLanes);
   parallel(call.weight.size / width, grain, call.threads, [&](i64 begin, i64 end) {
     const RowEncoder encoder(call);
-    for (i64 row = begin; row < end; row += kLanes) encoder(row, min<i64>(kLanes, end - row));
+    for (i64 row = begin; row < end; row += kLanes)
+      if (end - row < kLanes || !encode_fused(call, row)) encoder(row, min<i64>(kLanes, end - row));
     return true;
   });
 }

@@ -27,6 +27,7 @@ namespace isa {
 #include "linear_rows.h"
 #include "linear_panels.h"
 #include "range_search.h"
+#include "encode_fused.h"
 #include "encode.h"
 #include "read_only.h"
 // clang-format on

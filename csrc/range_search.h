@@ -17,7 +17,8 @@ class GroupFitter {
       const Floats a = values[i], b = values[min(i + 1, count - 1)];
       low = min(low, min(a, b)), high = max(high, max(a, b));
     }
-    low_ = low, high_ = high;
+    // Adding zero turns -0 into 0, so that the order of the comparisons leaves no trace.
+    low_ = low + 0.0f, high_ = high + 0.0f;
     if (layout_.grid != Grid::offset) low_ = min(low_, Floats{}), high_ = max(high_, Floats{});
   }
 

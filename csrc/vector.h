@@ -59,6 +59,8 @@ INLINE Floats shuffle(Floats a, Floats b) { return shuffle<Pick>(a, b, Lanes{});
 
 template <int Half>
 constexpr int zipped(int i) { return Half * kLanes / 2 + i / 2 + i % 2 * kLanes; }
+template <int Parity>
+constexpr int unzipped(int i) { return 2 * i + Parity; }
 template <int Distance>
 constexpr int partner(int i) { return i ^ Distance; }
 template <int Distance, int Side>

@@ -1,6 +1,7 @@
 // The few operations that differ between instruction sets. vector.h includes this.
 //
 //   fma(a, b, c)            a * b + c
+//   min, max                as vector.h's, which GCC turns into two instructions beside a constant
 //   widen_bytes(p)          kLanes bytes, one to a lane
 //   widen_shorts(p)         kLanes 16-bit values, one to a lane
 //   from_halves, to_halves  float16 bits and floats
@@ -14,6 +15,8 @@
 #if defined(EMBPACK_AVX512)
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Ints widen_bytes(const u8* p) { return (Ints)_mm512_cvtepu8_epi32(load<__m128i>(p)); }
 INLINE Ints widen_shorts(const u8* p) { return (Ints)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
 INLINE Floats from_halves(Halves h) { return _mm512_cvtph_ps((__m256i)h); }
@@ -46,6 +49,8 @@ INLINE Ints dot_bytes(Ints sums, Ints codes, Ints signed_bytes) {
 #elif defined(EMBPACK_AVX2)
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Ints widen_bytes(const u8* p) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(p)); }
 INLINE Ints widen_shorts(const u8* p) { return (Ints)_mm256_cvtepu16_epi32(load<__m128i>(p)); }
 INLINE Floats from_halves(Halves h) { return _mm256_cvtph_ps((__m128i)h); }

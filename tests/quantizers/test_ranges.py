@@ -58,6 +58,29 @@ def test_every_instruction_set_writes_the_same_bytes():
         assert len(results) == 1, table
 
 
+@pytest.mark.parametrize("name", kernels.available_instruction_sets())
+def test_a_row_has_the_same_bytes_alone_as_among_many(name):
+    """Min/max takes whole blocks of fused rows by a shorter way than single rows."""
+    weight = torch.randn(35, 128) * torch.logspace(-5, 2, 35)[:, None]
+    weight[3], weight[4], weight[5] = 0.0, 1.5, weight[5].abs()
+    weight[3, ::3], weight[5, 7], weight[5, 90] = -0.0, -0.0, 0.0
+    for bits, scale_dtype in product(BITS, (torch.float16, torch.bfloat16, torch.float32)):
+        settings = {"bits": bits, "group_size": "row", "grid": "offset", "scale_dtype": scale_dtype}
+        with kernels.use_instruction_set(name):
+            whole = embpack.quantize(weight, method="minmax", **settings)
+        alone = [embpack.quantize(row[None], method="minmax", **settings).data for row in weight]
+        assert torch.equal(whole.data, torch.cat(alone)), whole
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
+@pytest.mark.parametrize("column", [0, 17, 63])
+def test_min_max_names_a_bad_row_inside_a_block(value, column):
+    weight = torch.randn(48, 64)
+    weight[21, column] = value
+    with pytest.raises(ValueError, match="row 21 "):
+        embpack.quantize(weight, bits=4, group_size="row", method="minmax")
+
+
 @pytest.mark.parametrize("bits", [4, 2])
 @pytest.mark.parametrize("width", [16, 64, 256])
 def test_against_pytorchs_prepack(bits, width):
