@@ -41,6 +41,7 @@ class Tile {
       Sums sums = {};
       // Codes are all positive: adding the offsets in now and then keeps the sums small.
       for (i64 at = bags.bounds[bag], end = bags.bounds[bag + 1]; at < end; at += 64) {
+        // The literal null gives unweighted bags a loop of their own, with no test in it.
         if (bags.weights)
           tile.add_rows(bags.located.rows, bags.weights, at, min(end, at + 64), sums);
         else

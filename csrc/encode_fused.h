@@ -20,10 +20,12 @@ INLINE void store_low_bytes(u8* to, Words v) {
   std::memcpy(to, &gathered, kLanes);
 }
 
-// Encodes kLanes rows from `first` on. False, having done nothing, if they may hold NaN.
+// Encodes kLanes rows from `first` on. False, having done nothing, if their codes do not fill whole
+// stores of kLanes bytes, or if they may hold NaN.
 template <int Bits>
 bool encode_fused_rows(const EncodeCall& call, i64 first) {
   const Layout layout = call.layout;
+  if (layout.width % (kLanes * 8 / Bits)) return false;
   const i64 stride = 4 * layout.width;
   const u8* const rows = call.weight.data + first * stride;
   i64 ahead = 2 * kLanes * stride;  // each pass fetches half of a later block
@@ -74,7 +76,6 @@ bool encode_fused_rows(const EncodeCall& call, i64 first) {
 INLINE bool encode_fused(const EncodeCall& call, i64 first) {
   const Layout& layout = call.layout;
   if (call.search || layout.groups > 1 || layout.grid != Grid::offset) return false;
-  if (8 % layout.bits || layout.width % (kLanes * 8 / layout.bits)) return false;
   if (layout.bits == 8) return encode_fused_rows<8>(call, first);
   if (layout.bits == 4) return encode_fused_rows<4>(call, first);
   return layout.bits == 2 && encode_fused_rows<2>(call, first);

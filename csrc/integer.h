@@ -124,6 +124,9 @@ struct Affine {
   Floats scale, offset;
 };
 
+// The usual layout: float16 scales, and a grid that stores no offsets.
+INLINE bool is_usual(const Layout& layout) { return layout.scale_type == Type::f16 && layout.zero > 0; }
+
 INLINE Affine load_affine(const Layout& layout, const u8* row, int first_group) {
   const GroupTerms terms = load_terms(layout, row, first_group);
   const Floats zero = kByteBias && layout.bits == 8 ? terms.zero - float(kByteBias) : terms.zero;

@@ -39,7 +39,7 @@ class Panel {
         const Unpacker unpacker = unpackers_[0];
         fill_codes(vector, rows, [&](int) -> const Unpacker& { return unpacker; });
       }
-      if (!table_.format.adaptive && layout_.zero > 0 && layout_.scale_type == Type::f16)
+      if (!table_.format.adaptive && is_usual(layout_))
         fill_scales(vector, rows);
       else
         fill_affines(vector, rows, tiers);

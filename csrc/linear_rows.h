@@ -50,7 +50,7 @@ constexpr int kPrefetchBytes = 2048;
 
 // Multiplies `count` consecutive rows from each of `starts`. The lanes of totals[r * kLanes + i]
 // add up to the result of row i from start r.
-// With Usual, the scales are float16 and the grid stores no offsets, which saves their branches.
+// Usual promises is_usual(layout), which saves the branches on the scale type and the grid.
 template <int Bits, bool Grouped, bool Usual>
 NOINLINE void dot_rows(const RowProduct& product, const u8* const* starts, int count, Floats* totals) {
   using S = Step<Bits, Grouped>;
@@ -138,8 +138,7 @@ void prepare_product(RowProduct& product, const Activations& x, i64 token) {
       split(ordered + v * kStepCodes, kStepCodes, words, words + sizeof(Ints));
     }
   }
-  const bool usual = layout.scale_type == Type::f16 && layout.zero > 0;
-  product.dot = usual ? dot_rows<Bits, Grouped, true> : dot_rows<Bits, Grouped, false>;
+  product.dot = is_usual(layout) ? dot_rows<Bits, Grouped, true> : dot_rows<Bits, Grouped, false>;
   for (int step = 0; step < block_steps; ++step)
     product.lane_groups[step] = (step * S::kCodes + lane_numbers() * S::column(4)) / layout.group;
 }
