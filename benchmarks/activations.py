@@ -3,13 +3,12 @@
 python benchmarks/activations.py
 """
 
-import copy
-
 import torch
 from quality import MODELS, log_probabilities, mean_kl, report_texts, windows_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import embpack
+from embpack.evaluation import twin
 
 SETTINGS = ({"budget": 4.25}, {"bits": 4, "group_size": 32})
 TOKENS = 1024  # of each text
@@ -24,7 +23,7 @@ def measure(name):
         for ids in windows_of(text, tokenizer, TOKENS)
     ]
     for settings in SETTINGS:
-        packed = copy.deepcopy(model)
+        packed = twin(model)
         embpack.quantize_model(packed, **settings)
         rounded = mean_kl(packed, windows)
         with embpack.kernels.exact_activations():
