@@ -30,8 +30,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import embpack
 from embpack.integrations.opening import open_model
 from embpack.integrations.quantizing import calibrate_plan
+from embpack.model import plan_tables
 from embpack.quantizers import Settings, Statistics, fit
-from embpack.surgery import plan_tables
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("EMBPACK_DATA", ROOT.parent / "shared" / "data"))

@@ -14,7 +14,7 @@ _FOLLOWERS = {
     # from_pretrained looks for a model's quantization method here.
     "transformers.quantizers.auto": ("embpack.integrations.transformers.quantizer",),
     # torch.export.load looks for a program's operators here.
-    "torch._export.serde.serialize": ("embpack.kernels", "embpack.ptq.activations"),
+    "torch._export.serde.serialize": ("embpack.kernels", "embpack.nn.activations"),
 }
 
 

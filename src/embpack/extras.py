@@ -3,9 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-
-class MissingExtraError(ImportError):
-    """An optional dependency is not installed."""
+from embpack.errors import MissingExtraError
 
 
 def require(module: str, extra: str) -> ModuleType:

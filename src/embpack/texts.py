@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 
+from embpack.errors import InputError, MissingFileError
+
 FilePath = str | PathLike[str]
 
 PIECE = 1 << 16  # the most characters read at once, so that one endless line cannot fill memory
@@ -14,14 +16,14 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or a byte that the decoder h
 def numbered_lines(path: FilePath) -> Iterator[tuple[int, str]]:
     """Each line's number and text, its "\\n" included. A very long line comes in pieces."""
     if not Path(path).exists():
-        raise FileNotFoundError(f"no such file: {path}")
+        raise MissingFileError(f"no such file: {path}")
     if Path(path).is_dir():
-        raise ValueError(f"{path} is a folder; a text file is needed")
+        raise InputError(f"{path} is a folder; a text file is needed")
     number, blank = 1, True
     with Path(path).open(encoding="utf-8-sig", errors="surrogateescape") as file:
         while line := file.readline(PIECE):
             if _NOT_TEXT.search(line):
-                raise ValueError(
+                raise InputError(
                     f"{path}, line {number}: not UTF-8 text. The file is binary, or in another "
                     "encoding such as UTF-16 or Windows-1252: save it as UTF-8"
                 )
@@ -29,7 +31,7 @@ def numbered_lines(path: FilePath) -> Iterator[tuple[int, str]]:
             yield number, line
             number += line.endswith("\n")
     if blank:
-        raise ValueError(f"{path} is empty: it holds no text")
+        raise InputError(f"{path} is empty: it holds no text")
 
 
 def check_text(path: FilePath) -> None:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import embpack
 from embpack import kernels
 from embpack.cli import main
-from embpack.surgery import packed_tables
+from embpack.nn.swap import packed_tables
 
 LETTERS = [chr(code) for code in range(97, 123)]
 PIECES = [*LETTERS, *(f"##{a}{b}" for a in ["", *LETTERS[:16]] for b in LETTERS)]

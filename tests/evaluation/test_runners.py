@@ -5,7 +5,7 @@ import transformers
 from embpack.evaluation import CachedRunner, LogitsRunner, evaluate, twin
 from embpack.evaluation.runners.causal import CausalRunner, PlainRunner
 from embpack.evaluation.runners.encoders import EncoderRunner, MaskedRunner, Seq2SeqRunner
-from embpack.evaluation.twins import Caster
+from embpack.model.twins import Caster
 
 SMALL = {"vocab_size": 640, "num_attention_heads": 2, "hidden_size": 32, "num_hidden_layers": 2}
 CONFIGS = {

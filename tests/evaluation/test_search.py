@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from embpack.evaluation.sizing.search import Goal, GoalMissedError, Trial, find_budget
+from embpack.sizing.search import Goal, GoalMissedError, Trial, find_budget
 
 
 def search(goal, curve, *, unseen=None, least=0):

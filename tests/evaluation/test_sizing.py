@@ -7,8 +7,8 @@ import torch
 
 from embpack.evaluation import heldout
 from embpack.evaluation.runners.causal import CausalRunner
-from embpack.evaluation.sizing import choosing, passages, probes, samples
 from embpack.integrations.transformers import openers
+from embpack.sizing import choosing, passages, probes, samples
 
 
 @pytest.fixture

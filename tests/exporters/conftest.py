@@ -4,8 +4,9 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import embpack
+from embpack.integrations.adopting import adopt_tables
 from embpack.nn import float_matrix, module_kind
-from embpack.surgery import swap_tables
+from embpack.nn.swap import swap_tables
 
 VOCABULARY = 96
 
@@ -51,6 +52,7 @@ def random_model():
                     float_matrix(module), bits=body_bits, group_size=group_size, grid="symmetric"
                 )
         swap_tables(model, tables)
+        adopt_tables(model)
         return model
 
     return build

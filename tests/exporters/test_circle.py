@@ -6,7 +6,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import embpack
 from embpack.exporters import export
 from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear
-from embpack.surgery import swap_tables
+from embpack.nn.swap import swap_tables
 
 executor = pytest.importorskip("tico.circle.runtime.executor")
 

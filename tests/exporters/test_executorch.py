@@ -19,9 +19,9 @@ from embpack.exporters import export
 from embpack.exporters.executorch.linear import split_activations
 from embpack.exporters.executorch.runtime import executorch_module, load_runtime
 from embpack.exporters.files import companion_folder
-from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear
-from embpack.ptq import activations
-from embpack.surgery import swap_tables
+from embpack.integrations.adopting import adopt_tables
+from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear, activations
+from embpack.nn.swap import swap_tables
 
 pytest.importorskip("executorch")
 
@@ -158,6 +158,7 @@ def language_model(tmp_path_factory):
             packed = embpack.quantize(layer.weight, scale_dtype=torch.bfloat16, target="executorch")
             swap_tables(model, {name: packed})
             activations.attach(layer, "act_in", activations.DynamicQuantizer(low=-128, high=127))
+    adopt_tables(model)
     path = tmp_path_factory.mktemp("pte") / "llama.pte"
     return model, export(model, None, path, target="executorch")
 

@@ -17,7 +17,7 @@ from transformers import (
 import embpack
 from embpack.exporters import export
 from embpack.nn import QuantizedEmbedding
-from embpack.surgery import swap_tables
+from embpack.nn.swap import swap_tables
 
 gguf = pytest.importorskip("gguf")
 

@@ -7,8 +7,7 @@ from torch import nn
 
 import embpack
 from embpack.exporters import export
-from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear
-from embpack.ptq import activations
+from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear, activations
 
 onnx = pytest.importorskip("onnx")
 ort = pytest.importorskip("onnxruntime")

@@ -11,8 +11,7 @@ from embpack.evaluation.runners.onnx import StepRunner
 from embpack.exporters.qnn import runtime
 from embpack.integrations.llama2c import load_checkpoint, load_tokenizer
 from embpack.integrations.transformers.sampling import sample_ids
-from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear
-from embpack.ptq import activations
+from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear, activations
 
 pytest.importorskip("onnxruntime_qnn")
 

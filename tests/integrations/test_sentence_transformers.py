@@ -4,7 +4,7 @@ import transformers as hf
 
 import embpack
 from embpack.integrations.opening import open_model
-from embpack.surgery import packed_tables
+from embpack.nn.swap import packed_tables
 
 st = pytest.importorskip("sentence_transformers")
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import embpack
 from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear
-from embpack.surgery import packed_tables
+from embpack.nn.swap import packed_tables
 
 SETTINGS = {"packed": {"bits": 4}, "adaptive": {"budget": 4.0}}
 

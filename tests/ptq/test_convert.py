@@ -8,8 +8,8 @@ from torch import nn
 import embpack
 from embpack import ptq
 from embpack.nn import QuantizedModule
-from embpack.ptq import state
-from embpack.surgery import packed_tables
+from embpack.nn import recipe_state as state
+from embpack.nn.swap import packed_tables
 
 
 def simulating(model, recipe, ids, **options):

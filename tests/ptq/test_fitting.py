@@ -8,7 +8,8 @@ import embpack
 from embpack import ptq
 from embpack.integrations.llama2c import load_checkpoint
 from embpack.integrations.transformers.sampling import sample_ids
-from embpack.ptq import api, folding, structure
+from embpack.model import structure
+from embpack.ptq import api, folding
 from embpack.ptq.drift import LayerInputs
 
 

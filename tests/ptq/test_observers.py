@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from embpack.nn.activations import DynamicQuantizer, StaticQuantizer
 from embpack.ptq import MinMax, MovingAverage, Percentile, Spec
-from embpack.ptq.activations import DynamicQuantizer, StaticQuantizer
 from embpack.ptq.ranges import ActivationObserver
 
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import embpack
 from embpack.formats import Format
+from embpack.nn.swap import packed_tables
 from embpack.storage import table_file_metadata
-from embpack.surgery import packed_tables
 
 
 @pytest.fixture(params=[{"bits": 3}, {"budget": 4.0}], ids=["packed", "adaptive"])

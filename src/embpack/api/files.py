@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 
 from embpack import storage
+from embpack.errors import InputError, InputTypeError, MissingFileError
+from embpack.integrations.adopting import adopt_tables
 from embpack.integrations.folders import save_folder
 from embpack.integrations.opening import load_model
 from embpack.integrations.sentence_transformers import is_sentence_transformer
@@ -31,13 +33,13 @@ def save(
     if is_transformers_model(thing) or is_sentence_transformer(thing):
         save_folder(thing, path, tokenizer=tokenizer)
     elif tokenizer is not None:
-        raise ValueError("a tokenizer is saved only along with a transformers model")
+        raise InputError("a tokenizer is saved only along with a transformers model")
     elif isinstance(thing, nn.Module):
         storage.save_module(path, thing)
     elif isinstance(thing, Table | Mapping):
         storage.save_tables(path, thing)
     else:
-        raise TypeError(
+        raise InputTypeError(
             f"can save a table, a dict of tables or a model, not {type(thing).__name__}"
         )
 
@@ -52,11 +54,12 @@ def load(path: FilePath, *, into: nn.Module | None = None) -> Any:
     """
     path = Path(path)
     if not path.exists():
-        raise FileNotFoundError(f"no such file or folder: {path}")
+        raise MissingFileError(f"no such file or folder: {path}")
     if into is not None:
         if not isinstance(into, nn.Module):
-            raise TypeError(f"into must be an nn.Module, got {type(into).__name__}")
+            raise InputTypeError(f"into must be an nn.Module, got {type(into).__name__}")
         storage.load_module(path, into)
+        adopt_tables(into)
         return into
     if path.is_file():
         return storage.load_tables(path)
@@ -65,4 +68,4 @@ def load(path: FilePath, *, into: nn.Module | None = None) -> Any:
     for name in (storage.TABLES_FILE, storage.MODEL_FILE):
         if (path / name).exists():
             return storage.load_tables(path / name)
-    raise FileNotFoundError(f"{path} holds neither a model's config.json nor {storage.TABLES_FILE}")
+    raise MissingFileError(f"{path} holds neither a model's config.json nor {storage.TABLES_FILE}")

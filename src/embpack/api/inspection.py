@@ -14,9 +14,10 @@ from embpack.formats.targets import targets_taking
 from embpack.integrations import llama2c
 from embpack.integrations.opening import load_model, open_model, source_of
 from embpack.integrations.transformers import hub
+from embpack.model import finding, model_bytes
+from embpack.nn.swap import packed_tables
 from embpack.ptq import recipe_of
 from embpack.storage.manifest import METADATA_KEY, read_stored
-from embpack.surgery import finding, model_bytes, packed_tables
 from embpack.tables import Table
 
 

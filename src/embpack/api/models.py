@@ -8,11 +8,11 @@ from torch import nn
 
 from embpack.formats import Grid, GroupSize
 from embpack.integrations.quantizing import apply_plan, calibrate_plan
+from embpack.model import Progress, Report, plan_tables
+from embpack.model.overrides import Overrides
+from embpack.model.planning import Importance
 from embpack.quantizers import Settings
 from embpack.quantizers.settings import Method
-from embpack.surgery import Progress, Report, plan_tables
-from embpack.surgery.overrides import Overrides
-from embpack.surgery.planning import Importance
 
 
 def quantize_model(

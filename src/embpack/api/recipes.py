@@ -11,17 +11,19 @@ from torch import nn
 
 from embpack import ptq
 from embpack.api.workflow import Job, Quantizer
+from embpack.errors import InputError
 from embpack.integrations.folders import check_savable
 from embpack.integrations.opening import OpenedModel
 from embpack.integrations.transformers.batches import calibration_calls
-from embpack.ptq.activations import ActivationQuantizer
+from embpack.model import Progress, Report
+from embpack.model.finding import default_choices, find_groups
+from embpack.model.overrides import matching
+from embpack.model.report import QuantizedEntry, SkippedEntry, model_bytes
+from embpack.nn.activations import ActivationQuantizer
+from embpack.nn.swap import packed_tables
 from embpack.ptq.api import session_of
 from embpack.ptq.specs import get_recipe
 from embpack.sizes import format_bytes
-from embpack.surgery import Progress, Report, packed_tables
-from embpack.surgery.finding import default_choices, find_groups
-from embpack.surgery.overrides import matching
-from embpack.surgery.report import QuantizedEntry, SkippedEntry, model_bytes
 
 _PROGRESS_STEPS = 4
 
@@ -72,7 +74,7 @@ def _left_out(job: Job, model: nn.Module) -> dict[str, None]:
 def _quantize(recipe: ptq.Recipe, job: Job, opened: OpenedModel) -> Report:
     model = opened.model
     if job.importance is not None:
-        raise ValueError("--ptq finds each row's importance by calibration: leave out --importance")
+        raise InputError("--ptq finds each row's importance by calibration: leave out --importance")
     groups, choices, before = find_groups(model), default_choices(model), model_bytes(model)
     sizes = {name: group.weight.nbytes for group in groups for name in group.names}
     # bfloat16 has fewer significant bits than 16-bit activations have.

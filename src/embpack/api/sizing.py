@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 
 from embpack.api.workflow import Job, plan_job
-from embpack.evaluation.sizing import Goal, Search
-from embpack.evaluation.sizing.choosing import quantize_to_goal
+from embpack.errors import InputError
 from embpack.integrations.opening import OpenedModel
+from embpack.model import Report
 from embpack.quantizers.settings import MOST_BUDGET
-from embpack.surgery import Report
+from embpack.sizing import Goal, Search
+from embpack.sizing.choosing import quantize_to_goal
 
 
 @dataclass
@@ -20,12 +21,12 @@ class GoalQuantizer:
     def prepare(self, job: Job) -> Job:
         """The job with a budget for the search to vary. Refuses flags that also set a size."""
         if job.settings.wants_packed or job.settings.budget is not None:
-            raise ValueError(
+            raise InputError(
                 "--max-kl and --min-cosine choose the budget: "
                 "leave out --budget, --bits, --group-size and --grid"
             )
         if self.goal.min_cosine is not None and job.calibration is None:
-            raise ValueError("--min-cosine needs texts to measure on: --calibration FILE")
+            raise InputError("--min-cosine needs texts to measure on: --calibration FILE")
         return replace(job, settings=replace(job.settings, budget=MOST_BUDGET))
 
     def __call__(self, job: Job, opened: OpenedModel) -> Report:

@@ -7,10 +7,10 @@ from typing import Any
 import torch.distributed as dist
 
 from embpack.distributed.group import RankTeam
+from embpack.model.report import Report
 from embpack.quantizers.settings import Settings
 from embpack.streaming import Request, stream_tables
 from embpack.streaming.journal import Progress, Team
-from embpack.surgery.report import Report
 from embpack.texts import FilePath
 
 

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from embpack import evaluation
-from embpack.evaluation.twins import Caster
+from embpack.errors import InputError, NotAFolderError
 from embpack.integrations.folders import check_savable, save_folder
 from embpack.integrations.opening import OpenedModel, open_model
 from embpack.integrations.quantizing import apply_plan, calibrate_plan, uses_calibration
+from embpack.model import Plan, Progress, Report, plan_tables
+from embpack.model.planning import Importance
+from embpack.model.twins import Caster
 from embpack.quantizers import Settings, Statistics
 from embpack.storage import check_output
-from embpack.surgery import Plan, Progress, Report, plan_tables
-from embpack.surgery.planning import Importance
 from embpack.texts import check_text
 
 
@@ -50,7 +51,7 @@ def plan_job(job: Job, opened: OpenedModel) -> Plan:
         opened.model, job.settings, importance=job.importance, only=job.only, skip=job.skip
     )
     if not plan.items:
-        raise ValueError(f"no table can be quantized: {'; '.join(map(str, plan.skipped))}")
+        raise InputError(f"no table can be quantized: {'; '.join(map(str, plan.skipped))}")
     check_savable(opened.model, [item.modules[0] for item in plan.items])
     return plan
 
@@ -77,10 +78,10 @@ def quantize_tables(job: Job, opened: OpenedModel) -> Report:
 
 def _check_paths(job: Job) -> None:
     if job.output.resolve() == Path(job.model).resolve() and job.output.exists():
-        raise ValueError(f"{job.output} is the float model itself, which would be lost")
+        raise InputError(f"{job.output} is the float model itself, which would be lost")
     check_output(job.output, force=job.force)
     if job.output.is_file():
-        raise NotADirectoryError(f"{job.output} is a file, and a model is saved as a folder")
+        raise NotAFolderError(f"{job.output} is a file, and a model is saved as a folder")
     if job.calibration is not None:
         check_text(job.calibration)
 
@@ -92,7 +93,7 @@ def run_job(job: Job, quantizer: Quantizer = quantize_tables) -> Outcome:
     opened = open_model(job.model, tokenizer=job.tokenizer, params=job.params)
     if opened.packed:
         origin = f", {opened.source}" if opened.source else ""
-        raise ValueError(f"{job.model} is already quantized: start from its float model{origin}")
+        raise InputError(f"{job.model} is already quantized: start from its float model{origin}")
     reference = evaluation.twin(opened.model)
     report = quantizer(job, opened)
     job.progress(f"Saving to {job.output}")

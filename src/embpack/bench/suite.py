@@ -11,6 +11,7 @@ import torch
 from embpack import kernels
 from embpack.bench import bags, peers, tokens
 from embpack.bench.timer import Case, Result, measure
+from embpack.errors import InputError
 
 _HEADS = ((49_152, 576), (262_144, 640))
 _WIDTHS = (32, 64, 128, 256)
@@ -52,7 +53,7 @@ def run_suite(only: Sequence[str], threads: Sequence[int], rounds: int) -> Itera
     for pattern in only:
         if not any(fnmatchcase(name, pattern) for name in cases):
             kinds = ", ".join(dict.fromkeys(f"{name.split('/')[0]}/*" for name in cases))
-            raise ValueError(f"no case matches {pattern!r}; try one of {kinds}")
+            raise InputError(f"no case matches {pattern!r}; try one of {kinds}")
     previous = torch.get_num_threads()
     try:
         for (name, build), count in product(cases.items(), threads):

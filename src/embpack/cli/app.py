@@ -16,6 +16,7 @@ from embpack.cli.export import export
 from embpack.cli.inspect import inspect
 from embpack.cli.printing import complain
 from embpack.cli.quantize import quantize
+from embpack.errors import speaking_in_flags
 
 BAD_INPUT = 2  # 1 is kept for a quality gate that was missed
 INTERNAL_ERROR = 70
@@ -64,7 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not debugging:
         logging.disable(logging.WARNING)  # other libraries' advice would bury a one-line error
     try:
-        status = app(arguments or ["--help"], prog_name="embpack", standalone_mode=False)
+        with speaking_in_flags():
+            status = app(arguments or ["--help"], prog_name="embpack", standalone_mode=False)
     except typer.Abort:
         return INTERRUPTED
     except Exception as error:

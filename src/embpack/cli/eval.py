@@ -12,6 +12,7 @@ from typer.core import TyperCommand
 
 from embpack.cli.figures import say_results, say_results_json
 from embpack.cli.printing import note, quiet_libraries
+from embpack.errors import InputError
 
 GATE_MISSED = 1
 PROGRESS_SECONDS = 10
@@ -187,7 +188,7 @@ def _names(values: list[str] | None) -> list[str]:
 def _key_and_value(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not (key and equals):
-        raise ValueError(f"--option takes KEY=VALUE, got {text!r}")
+        raise InputError(f"--option takes KEY=VALUE, got {text!r}")
     return key, value
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from embpack.cli.printing import note, quiet_libraries, say, say_table
+from embpack.errors import InputError
 from embpack.sizes import format_bytes
 
 MOST_CALIBRATION_LINES = 64
@@ -32,7 +33,7 @@ def _open(name: str, target: str) -> tuple[Any, Any]:
             return load_tables(file), None
     opened = open_model(name)
     if not opened.packed:
-        raise ValueError(
+        raise InputError(
             f"{name} has no packed table; first run: "
             f"embpack quantize {name} --target {target} -o DIR"
         )

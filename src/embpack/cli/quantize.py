@@ -9,6 +9,7 @@ from embpack.cli.eval import GATE_MISSED
 from embpack.cli.figures import say_results
 from embpack.cli.printing import complain, note, quiet_libraries, say
 from embpack.cli.quantize_file import quantize_file
+from embpack.errors import InputError
 from embpack.sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def _group_size(text: str | None) -> Any:
     if text is None or text == "row":
         return text
     if not text.isdecimal():
-        raise ValueError(f'--group-size is a number of columns or "row", got {text!r}')
+        raise InputError(f'--group-size is a number of columns or "row", got {text!r}')
     return int(text)
 
 
@@ -32,14 +33,14 @@ def _tiers(text: str | None) -> tuple[int, ...] | None:
         return None
     widths = text.replace(",", " ").split()
     if not all(width.isdecimal() for width in widths):
-        raise ValueError(f"--tiers is a list of bit widths such as 2,4,8, got {text!r}")
+        raise InputError(f"--tiers is a list of bit widths such as 2,4,8, got {text!r}")
     return tuple(map(int, widths))
 
 
 def _say_summary(job: "Job", outcome: "Outcome") -> None:
     from embpack import kernels
     from embpack.formats.targets import targets_taking
-    from embpack.surgery import packed_tables
+    from embpack.nn.swap import packed_tables
 
     tables = packed_tables(outcome.opened.model).values()
     size = sum(file.stat().st_size for file in job.output.rglob("*.safetensors"))
@@ -55,7 +56,7 @@ def _run_search(
 ) -> tuple["Outcome", Any]:
     from embpack.api.sizing import GoalQuantizer
     from embpack.api.workflow import run_job
-    from embpack.evaluation.sizing import Goal, GoalMissedError
+    from embpack.sizing import Goal, GoalMissedError
 
     quantizer = GoalQuantizer(Goal(max_kl=max_kl, min_cosine=min_cosine))
     try:
@@ -182,7 +183,7 @@ def quantize(
     if max_kl is None and min_cosine is None:
         outcome = workflow.run_job(job, quantizer)
     elif ptq is not None:
-        raise ValueError("--max-kl and --min-cosine size the tables alone: leave out --ptq")
+        raise InputError("--max-kl and --min-cosine size the tables alone: leave out --ptq")
     else:
         outcome, search = _run_search(job, max_kl, min_cosine)
     results = workflow.measure(job, outcome)

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from embpack.cli.printing import note, say
+from embpack.errors import InputError
 from embpack.sizes import format_bytes
 
 if TYPE_CHECKING:
+    from embpack.model import Report
     from embpack.quantizers import Settings
     from embpack.streaming.journal import Progress
-    from embpack.surgery import Report
 
 _NAMES_SHOWN = 5
 _FILE_OPTIONS = ("importance", "only", "skip", "force")
@@ -71,7 +72,7 @@ def quantize_file(
     for name in options.keys() - {"model", "output", *keywords}:
         if options[name] is not None and options[name] is not False:
             flag = "--" + name.replace("_", "-")
-            raise ValueError(f"{flag} needs a model, and {source} holds only tensors")
+            raise InputError(f"{flag} needs a model, and {source} holds only tensors")
     with launched_group() as group:
         speaking = group is None or group.rank() == 0
         display = _progress_bars if sys.stderr.isatty() else _progress_lines

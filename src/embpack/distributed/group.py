@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from embpack.errors import InputError
 from embpack.streaming.journal import Team
 
 # Ranks meet after seconds of work, so a longer silence means that one is gone.
@@ -42,7 +43,7 @@ class RankTeam(Team):
             raise
         for rank, message in enumerate(self._exchange("")):
             if message:
-                kind = ValueError if message[0] == "1" else OSError
+                kind = InputError if message[0] == "1" else OSError
                 raise kind(f"rank {rank} failed: {message[1:]}")
 
     def _exchange(self, message: str) -> list[str]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from embpack import storage
 from embpack.distributed.group import reaching_peers
 from embpack.distributed.rows import from_records, slice_rows, to_records
+from embpack.errors import InputError, InputTypeError, OutOfRangeError
 from embpack.formats import dtype_name
 from embpack.tables import AdaptiveTable, Table
 from embpack.texts import FilePath
@@ -42,14 +43,14 @@ class ShardedTable:
 
     def __init__(self, local: Table, *, process_group: dist.ProcessGroup | None = None):
         if not isinstance(local, Table):
-            raise TypeError(f"a shard must be a quantized table, got {type(local).__name__}")
+            raise InputTypeError(f"a shard must be a quantized table, got {type(local).__name__}")
         self.local, self.process_group = local, process_group
         ranks = dist.get_world_size(process_group)
         own = torch.tensor([[local.rows, _signature(local)]] * ranks, device=local.device)
         counts, signatures = self._exchange(own, [1] * ranks, [1] * ranks).unbind(1)
         if (signatures != signatures[0]).any():
             odd = int((signatures != signatures[0]).nonzero()[0])
-            raise ValueError(
+            raise InputError(
                 f"the shards of ranks 0 and {odd} differ in format or transform; this rank's is "
                 f"{local!r}. Quantize them together, or with the same bits and scale_dtype"
             )
@@ -90,7 +91,7 @@ class ShardedTable:
             return None
         rows = self.shape[0]
         if not -rows <= padding_idx < rows:
-            raise ValueError(f"padding_idx {padding_idx} is out of range for {rows} rows")
+            raise InputError(f"padding_idx {padding_idx} is out of range for {rows} rows")
         places = (fetched == padding_idx % rows).nonzero()
         return int(places[0]) if len(places) else None
 
@@ -106,13 +107,13 @@ class ShardedTable:
     def _distinct(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
             kind = dtype_name(ids.dtype) if isinstance(ids, Tensor) else type(ids).__name__
-            raise TypeError(f"ids must be a tensor of int64 or int32, got {kind}")
+            raise InputTypeError(f"ids must be a tensor of int64 or int32, got {kind}")
         if ids.device != self.local.device:
-            raise ValueError(f"ids is on {ids.device}, but the table is on {self.local.device}")
+            raise InputError(f"ids is on {ids.device}, but the table is on {self.local.device}")
         wanted, places = ids.long().unique(return_inverse=True)
         for extreme in wanted[:1].tolist() + wanted[-1:].tolist():
             if not 0 <= extreme < self.shape[0]:
-                raise IndexError(
+                raise OutOfRangeError(
                     f"id {extreme} is out of range for a table of {self.shape[0]} rows"
                 )
         return wanted, places

@@ -6,7 +6,7 @@ from embpack.evaluation.gates import Gates
 from embpack.evaluation.registry import register_method
 from embpack.evaluation.run import Run
 from embpack.evaluation.runners import CachedRunner, InfillRunner, LogitsRunner, VectorRunner
-from embpack.evaluation.twins import twin
+from embpack.model.twins import twin
 
 __all__ = [
     "CachedRunner",

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from embpack.errors import InputError, InputTypeError
 from embpack.evaluation.gates import Gates
 from embpack.evaluation.options import Options
 from embpack.evaluation.registry import Figures, Method, get_method
@@ -53,7 +54,7 @@ def evaluate(
     """
     known = [field.name for field in fields(Options)]
     for name in options.keys() - known:
-        raise TypeError(f"evaluate has no option {name!r}; it has {', '.join(known)}")
+        raise InputTypeError(f"evaluate has no option {name!r}; it has {', '.join(known)}")
     return run_methods(
         model, reference, methods, Options(**options), tokenizer=tokenizer, progress=progress
     ).results
@@ -83,14 +84,14 @@ def run_methods(
 ) -> Evaluation:
     """As `evaluate`, keeping the runners. The methods must give the figures of any `gates`."""
     if names is not None and not names:
-        raise ValueError("methods is empty: name at least one")
+        raise InputError("methods is empty: name at least one")
     gates = gates or Gates()
     wanted = [names] if isinstance(names, str) else names or gates.methods()
     gates.require_measured_by(wanted)
     chosen = _prepared(wanted, options)
     subject, other = open_subjects(model, reference, tokenizer, options)
     if gates.limits and other is None:
-        raise ValueError(f"a gate {_NO_REFERENCE}")
+        raise InputError(f"a gate {_NO_REFERENCE}")
     if names is None:
         defaults = _default_methods(subject.runner, other is not None, options)
         chosen = _prepared([name for name in defaults if name not in chosen], options) | chosen
@@ -131,9 +132,9 @@ def _require_servable(method: Method, subject: Subject, reference: Subject | Non
     if reference is not None:
         method.require_served_by(reference.runner, "reference")
         if isinstance(subject.runner, LogitsRunner) != isinstance(reference.runner, LogitsRunner):
-            raise ValueError("one of the model and its reference is causal and the other is not")
+            raise InputError("one of the model and its reference is causal and the other is not")
     elif method.needs_reference:
-        raise ValueError(f"method {method.name} {_NO_REFERENCE}")
+        raise InputError(f"method {method.name} {_NO_REFERENCE}")
 
 
 def _require_same_vocabulary(subject: Subject, reference: Subject | None) -> None:
@@ -141,7 +142,7 @@ def _require_same_vocabulary(subject: Subject, reference: Subject | None) -> Non
         return
     ours, theirs = subject.tokenizer, reference.tokenizer
     if ours is not None and ours is not theirs and ours.get_vocab() != theirs.get_vocab():
-        raise ValueError("the reference has another vocabulary, so its logits mean other tokens")
+        raise InputError("the reference has another vocabulary, so its logits mean other tokens")
 
 
 def _measure(
@@ -156,7 +157,7 @@ def _measure(
     if tokenizer is None and reference is not None:
         tokenizer = reference.tokenizer
     if tokenizer is None and isinstance(subject.runner, LogitsRunner):
-        raise ValueError(NO_TOKENIZER)
+        raise InputError(NO_TOKENIZER)
     progress(f"Measuring {method.name}")
     figures = method.measure(
         Run(
@@ -169,5 +170,7 @@ def _measure(
         )
     )
     if not isinstance(figures, Mapping):
-        raise TypeError(f"method {method.name} must return a dict, got {type(figures).__name__}")
+        raise InputTypeError(
+            f"method {method.name} must return a dict, got {type(figures).__name__}"
+        )
     return dict(figures)

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from embpack.errors import InputError
+
 
 class _Rule(NamedTuple):
     figure: str
@@ -52,7 +54,7 @@ class Gates:
     def __post_init__(self) -> None:
         for name, limit in self.limits.items():
             if math.isnan(limit):
-                raise ValueError(f"{_flag(name)} must be a number, got {limit}")
+                raise InputError(f"{_flag(name)} must be a number, got {limit}")
 
     @property
     def limits(self) -> dict[str, float]:
@@ -71,7 +73,7 @@ class Gates:
         for name in self.limits:
             sources = _RULES[name].methods
             if not set(sources) & set(methods):
-                raise ValueError(f"{_flag(name)} needs --methods {' or '.join(sources)}")
+                raise InputError(f"{_flag(name)} needs --methods {' or '.join(sources)}")
 
     def judge(self, results: Mapping[str, Mapping[str, Any]]) -> list[Verdict]:
         """One verdict for each gate and each method that gave its figure. NaN misses."""
@@ -82,7 +84,7 @@ class Gates:
             for method in filter(results.__contains__, rule.methods):
                 value = results[method].get(rule.figure)
                 if value is None:
-                    raise ValueError(f"{_flag(name)} needs a reference to compare with")
+                    raise InputError(f"{_flag(name)} needs a reference to compare with")
                 passed = value >= limit if rule.is_floor else value <= limit
                 verdicts.append(Verdict(_flag(name), limit, method, rule.figure, value, passed))
         return verdicts

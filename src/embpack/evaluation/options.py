@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from embpack.errors import InputError
 from embpack.texts import FilePath
 
 MODES = ("hybrid", "kv")
@@ -37,17 +38,17 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.model_mode not in MODES:
-            raise ValueError(f"model_mode must be hybrid or kv, got {self.model_mode!r}")
+            raise InputError(f"model_mode must be hybrid or kv, got {self.model_mode!r}")
         if self.dtype not in (*DTYPES, *DTYPES.values()):
-            raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {self.dtype!r}")
+            raise InputError(f"dtype must be one of {', '.join(DTYPES)}, got {self.dtype!r}")
         if not 0 <= self.temperature < math.inf:
-            raise ValueError(f"temperature must be 0 or more, got {self.temperature}")
+            raise InputError(f"temperature must be 0 or more, got {self.temperature}")
         if self.prompt == "":
-            raise ValueError("the prompt is empty")
+            raise InputError("the prompt is empty")
         for name, least in _LEAST.items():
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < least):
-                raise ValueError(f"{name} must be a whole number from {least} up, got {value!r}")
+                raise InputError(f"{name} must be a whole number from {least} up, got {value!r}")
         if isinstance(self.tasks, str):
             object.__setattr__(self, "tasks", [self.tasks])
 

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from embpack.errors import InputError
 from embpack.texts import FilePath, numbered_lines
 
 MOST_CHARACTERS = 64_000_000
@@ -46,13 +47,13 @@ def read_pairs(path: FilePath) -> list[Pair]:
     sheet = max((_split(text, *dialect) for dialect in _DIALECTS), key=_Sheet.fitness)
     try:
         if sheet.error:
-            raise ValueError(sheet.error)
+            raise InputError(sheet.error)
         header, rows = _part_header(sheet.rows)
         pairs = _parse(_named_columns(header, rows))
     except ValueError as error:
-        raise ValueError(f"{path}, {error}") from None
+        raise InputError(f"{path}, {error}") from None
     if len({pair.score for pair in pairs}) < 2:
-        raise ValueError(f"{path} needs at least two pairs with different scores, to rank them")
+        raise InputError(f"{path} needs at least two pairs with different scores, to rank them")
     return pairs
 
 
@@ -61,7 +62,7 @@ def _read(path: FilePath) -> str:
     for _, line in numbered_lines(path):
         text.write(line)
         if text.tell() > MOST_CHARACTERS:
-            raise ValueError(f"{path} is too large: the limit is {MOST_CHARACTERS:,} characters")
+            raise InputError(f"{path} is too large: the limit is {MOST_CHARACTERS:,} characters")
     return text.getvalue()
 
 
@@ -110,7 +111,7 @@ def _part_header(rows: Rows) -> tuple[list[str], Rows]:
         elif len(filled) == 1 and start == index:
             start += 1
     line = next(iter(rows), 1)
-    raise ValueError(
+    raise InputError(
         f"line {line}: neither this row nor any below it holds two texts and a numeric score, "
         "separated by commas, semicolons or tabs"
     )
@@ -141,14 +142,14 @@ def _parse(rows: Rows) -> list[Pair]:
     marks: dict[str, int] = {}
     for line, cells in rows.items():
         if [index for index, cell in enumerate(cells) if cell] != sorted(columns):
-            raise ValueError(f"line {line}: {_misshapen(cells)}")
+            raise InputError(f"line {line}: {_misshapen(cells)}")
         first, second, score = (cells[index] for index in columns)
         if not _is_number(score):
-            raise ValueError(f"line {line}: the score {score[:40]!r} is not a plain number")
+            raise InputError(f"line {line}: the score {score[:40]!r} is not a plain number")
         for mark in set(score) & set(".,"):
             marks.setdefault(mark, line)
         if len(marks) > 1:
-            raise ValueError(
+            raise InputError(
                 f"line {line}: the score {score!r} has another decimal mark than the one on line "
                 f"{min(marks.values())}; use one of them, and no thousands separator"
             )

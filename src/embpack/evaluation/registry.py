@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
+from embpack.errors import InputError, InputTypeError
 from embpack.evaluation.options import Options
 from embpack.evaluation.run import Run
 from embpack.evaluation.runners import InfillRunner, LogitsRunner, VectorRunner
@@ -33,7 +34,7 @@ class Method:
         if not isinstance(runner, self.runners):
             needs = " or ".join(RUNNER_NAMES.get(kind, kind.__name__) for kind in self.runners)
             fitting = [name for name, m in _METHODS.items() if isinstance(runner, m.runners)]
-            raise ValueError(
+            raise InputError(
                 f"method {self.name} needs {needs}, which the {role} is not; "
                 f"these fit it: {', '.join(fitting)}"
             )
@@ -58,14 +59,14 @@ def register_method(
             quickly. Its result becomes `run.prepared`.
     """
     if not isinstance(name, str):
-        raise TypeError('register_method takes a name, as in @register_method("entropy")')
+        raise InputTypeError('register_method takes a name, as in @register_method("entropy")')
     kinds = runner if isinstance(runner, tuple) else (runner,)
 
     def register(measure: F) -> F:
         taken = _METHODS.get(name)
         # A notebook cell that runs again may replace its own method.
         if taken is not None and taken.measure.__module__ != measure.__module__:
-            raise ValueError(f"method {name} is already defined, in {taken.measure.__module__}")
+            raise InputError(f"method {name} is already defined, in {taken.measure.__module__}")
         _METHODS[name] = Method(name, measure, kinds, needs_reference, prepare)
         return measure
 
@@ -78,10 +79,10 @@ def get_method(name: str) -> Method:
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if name not in installed.names:
         known = ", ".join(sorted({*_METHODS, *installed.names}))
-        raise ValueError(f"unknown method {name!r}; choose from {known}")
+        raise InputError(f"unknown method {name!r}; choose from {known}")
     loaded = installed[name].load()  # a decorated function registers itself here
     if name in _METHODS:
         return _METHODS[name]
     if not callable(loaded):
-        raise TypeError(f"entry point {installed[name].value} defines no method {name}")
+        raise InputTypeError(f"entry point {installed[name].value} defines no method {name}")
     return Method(name, loaded)

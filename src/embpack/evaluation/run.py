@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.evaluation.options import Options
 
 BLOCK = 256  # tokens whose logits are held at once
@@ -67,9 +68,9 @@ class Run:
             )
         ids = self.tokenizer.encode(prompt, add_special_tokens=not self.chats, verbose=False)
         if not ids:
-            raise ValueError(f"the prompt {prompt!r} has no tokens")
+            raise InputError(f"the prompt {prompt!r} has no tokens")
         if len(ids) > self.max_seq_len:
-            raise ValueError(
+            raise InputError(
                 f"the prompt has {len(ids)} tokens{' with its chat template' if self.chats else ''}"
                 f", more than the {self.max_seq_len} that fit (--max-seq-len)"
             )
@@ -92,7 +93,7 @@ def start_ids(tokenizer: Any) -> list[int]:
 
 def require_comparable(ours: Tensor, reference: Tensor) -> None:
     if ours.shape != reference.shape:
-        raise ValueError(
+        raise InputError(
             f"the model gives outputs of shape {list(ours.shape)} and the reference "
             f"{list(reference.shape)}: the reference must be the model that it was made from"
         )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from embpack.errors import InputError, InputTypeError, MissingFileError
 from embpack.evaluation.options import Options
 from embpack.evaluation.runners import Runner, Subject
 from embpack.evaluation.runners.causal import CausalRunner, PlainRunner
@@ -18,9 +19,9 @@ from embpack.evaluation.runners.encoders import (
     Seq2SeqRunner,
 )
 from embpack.evaluation.runners.files import is_exported, open_exported
-from embpack.evaluation.twins import Caster
 from embpack.integrations.opening import model_kind, open_model, open_source, open_tokenizer
 from embpack.integrations.sentence_transformers import is_sentence_transformer
+from embpack.model.twins import Caster
 from embpack.texts import FilePath
 
 Model = nn.Module | Runner | FilePath
@@ -56,7 +57,7 @@ def open_origin(subject: Subject, dtype: torch.dtype | None) -> nn.Module:
         opened = open_model(str(subject.source), dtype=dtype)
         return open_source(opened, dtype=dtype) if opened.packed else opened.model
     except (OSError, ValueError) as error:
-        raise FileNotFoundError(
+        raise MissingFileError(
             f"cannot open {subject.source}, which the model was made from ({error}); "
             "name the float model with --reference"
         ) from error
@@ -74,7 +75,7 @@ def _open(model: Model, tokenizer: Any, options: Options, caster: Caster) -> Sub
         tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
         return Subject(runner_for(caster.ready(model), tokenizer, options), tokenizer)
     if not isinstance(model, str | PathLike):
-        raise TypeError(f"a model is a module, a runner or a path, got {type(model).__name__}")
+        raise InputTypeError(f"a model is a module, a runner or a path, got {type(model).__name__}")
     if is_exported(Path(model)):
         subject = _limited(open_exported(Path(model)), options.max_seq_len)
         return replace(subject, tokenizer=tokenizer) if subject.tokenizer is None else subject
@@ -88,7 +89,7 @@ def _limited(subject: Subject, max_seq_len: int | None) -> Subject:
     size = getattr(subject.runner, "max_seq_len", None)
     if max_seq_len is not None and size is not None:
         if max_seq_len > size:
-            raise ValueError(f"max_seq_len {max_seq_len} exceeds the file's KV cache of {size}")
+            raise InputError(f"max_seq_len {max_seq_len} exceeds the file's KV cache of {size}")
         subject.runner.max_seq_len = max_seq_len  # type: ignore[union-attr]
     return subject
 
@@ -98,11 +99,11 @@ def runner_for(model: nn.Module, tokenizer: Any, options: Options) -> Runner:
         return SentenceRunner(model)
     if not hasattr(model, "get_input_embeddings"):
         if options.model_mode == "kv":
-            raise ValueError(f"{type(model).__name__} has no KV cache that model_mode kv could use")
+            raise InputError(f"{type(model).__name__} has no KV cache that model_mode kv could use")
         return PlainRunner(model, max_seq_len=options.max_seq_len)
     kind = model_kind(model)
     if kind == "causal":
         return CausalRunner(model, mode=options.model_mode, max_seq_len=options.max_seq_len)
     if tokenizer is None:
-        raise ValueError(NO_TOKENIZER)
+        raise InputError(NO_TOKENIZER)
     return _ENCODERS[kind](model, tokenizer, max_seq_len=options.max_seq_len)

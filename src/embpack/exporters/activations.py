@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from embpack.ptq.activations import grid_for
+from embpack.nn.activations import grid_for
 
 STATIC = torch.ops.embpack.quantize_static.default
 PER_CHANNEL = torch.ops.embpack.quantize_per_channel.default

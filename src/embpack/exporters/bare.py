@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from embpack.errors import InputError
 from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag
 from embpack.tables import Table
 
@@ -16,7 +17,7 @@ class BareTables(nn.Module):
         super().__init__()
         named = {"table": tables} if isinstance(tables, Table) else tables
         if not named:
-            raise ValueError("there is no table to export")
+            raise InputError("there is no table to export")
         self.arguments = ("ids", "offsets") if bags else ("ids",)
         self.names = list(named)
         self.tables = nn.ModuleList(

@@ -13,6 +13,8 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map
 
+from embpack.errors import InputError
+
 
 def _as_float32(value: Any) -> Any:
     if not isinstance(value, Tensor):
@@ -79,4 +81,4 @@ def capture(
             return torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes, strict=False)
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0]
-            raise ValueError(f"torch.export cannot trace the model: {cause}") from error
+            raise InputError(f"torch.export cannot trace the model: {cause}") from error

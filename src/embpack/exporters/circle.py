@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from embpack.errors import InputError
 from embpack.exporters.activations import inline_quantizers
 from embpack.exporters.affine import as_affine
 from embpack.exporters.capture import capture, every_dim_dynamic
@@ -46,7 +47,7 @@ def _reader(node: Node, name: str, weight: Node) -> Node:
         return node.graph.call_function(torch.ops.aten.linear.default, (operand, weight, extra))
     if node.target is LOOKUP and extra is None:
         return node.graph.call_function(torch.ops.aten.embedding.default, (weight, operand))
-    raise ValueError(
+    raise InputError(
         f"Circle has no operator for a bag or a row map, which {name} needs; use --target onnx"
     )
 
@@ -79,7 +80,7 @@ class _Logits(nn.Module):
         return self.model(input_ids=input_ids, attention_mask=self.mask).logits
 
 
-class _ConversionError(ValueError):
+class _ConversionError(InputError):
     """tico cannot express the graph."""
 
 

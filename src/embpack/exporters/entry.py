@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from embpack.errors import InputError, InputTypeError
 from embpack.exporters.bare import BareTables
 from embpack.exporters.capture import float32_copy, float32_inputs
 from embpack.exporters.files import Manifest, staged, write_companion
@@ -19,7 +20,7 @@ from embpack.formats.packed import check_count
 from embpack.integrations.folders import own_tokenizer
 from embpack.integrations.opening import model_kind, source_of
 from embpack.integrations.transformers.structure import is_transformers_model
-from embpack.surgery import packed_tables
+from embpack.nn.swap import packed_tables
 from embpack.tables import Table
 
 MAX_SEQ_LEN = 2**20
@@ -48,17 +49,17 @@ EXPORTERS = {
 def check_request(target: str, path: Path, options: dict[str, Any]) -> None:
     """Refuse what is wrong whatever the model is."""
     if target not in EXPORTERS:
-        raise ValueError(f"target must be one of {', '.join(EXPORTERS)}, got {target!r}")
+        raise InputError(f"target must be one of {', '.join(EXPORTERS)}, got {target!r}")
     for name, value in options.items():
         if value is not None and name not in EXPORTERS[target].options:
             takers = ", ".join(key for key, entry in EXPORTERS.items() if name in entry.options)
-            raise ValueError(f"{name} does not apply to target {target}, only to {takers}")
+            raise InputError(f"{name} does not apply to target {target}, only to {takers}")
     if options["max_seq_len"] is not None:
         check_count("max_seq_len", options["max_seq_len"], 2, MAX_SEQ_LEN)
     # `eval` goes by the suffix, and a slip must not replace a file of the model itself.
     suffix = EXPORTERS[target].suffix
     if suffix and path.suffix.lower() != suffix:
-        raise ValueError(f"target {target} writes a {suffix} file, such as {path.stem}{suffix}")
+        raise InputError(f"target {target} writes a {suffix} file, such as {path.stem}{suffix}")
 
 
 def _kind(model: Any) -> Kind:
@@ -83,13 +84,13 @@ def _job(model: Any, inputs: Any, target: str, *, patching: bool) -> Job:
         job = Job(model=float32_copy(bare), kind="module", input_names=bare.input_names())
         return replace(job, inputs=bare.example() if inputs is None else float32_inputs(inputs))
     if not isinstance(model, nn.Module):
-        raise TypeError(f"can export a model or tables, not {type(model).__name__}")
+        raise InputTypeError(f"can export a model or tables, not {type(model).__name__}")
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     if inputs is not None:
         return _with_inputs(Job(model=float32_copy(model), kind="module"), inputs)
     kind = _kind(model)
     if kind == "module" and not patching:
-        raise ValueError(
+        raise InputError(
             f"{type(model).__name__} is neither a causal language model nor an encoder, so it "
             "needs example inputs: embpack.export(model, example_inputs, path)"
         )

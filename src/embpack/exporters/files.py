@@ -9,6 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from embpack.errors import InputError, MissingFileError, NotAFileError, NotAFolderError
+
 VERSION = 1
 _MANIFEST = "export.json"
 
@@ -40,28 +42,28 @@ def read_manifest(path: Path) -> Manifest:
     """The manifest of the exported file at `path`."""
     file = companion_folder(path) / _MANIFEST
     if not path.is_file():
-        raise FileNotFoundError(f"no such file: {path}")
+        raise MissingFileError(f"no such file: {path}")
     if not file.is_file():
-        raise FileNotFoundError(
+        raise MissingFileError(
             f"{file} is missing: `embpack export` writes that folder beside a language model or "
             "an encoder, and it must move with the file"
         )
     try:
         fields = {**json.loads(file.read_bytes())}
         if (version := fields.pop("version")) > VERSION:
-            raise ValueError(f"it has version {version}, which needs a newer embpack")
+            raise InputError(f"it has version {version}, which needs a newer embpack")
         return Manifest(**fields)
     except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"cannot read {file}: {error}") from None
+        raise InputError(f"cannot read {file}: {error}") from None
 
 
 @contextmanager
 def staged(path: Path, *, folder: bool = False) -> Iterator[Path]:
     """Gives a stand-in for `path`. What is written beside it moves into place only on success."""
     if path.is_dir() and not folder:
-        raise IsADirectoryError(f"{path} is a folder; give the name of the file to write")
+        raise NotAFileError(f"{path} is a folder; give the name of the file to write")
     if path.is_file() and folder:
-        raise NotADirectoryError(f"{path} is a file; this target writes a folder")
+        raise NotAFolderError(f"{path} is a file; this target writes a folder")
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent, prefix=".embpack-") as scratch:
         draft = Path(scratch) / path.name

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from embpack.errors import InputError
 from embpack.exporters.refusal import require_supported
 from embpack.formats import format_from_spec
 from embpack.tables import AdaptiveTable, PackedTable, make_table
@@ -36,7 +37,7 @@ class GraphTable:
 def constant(module: GraphModule, node: Node) -> Tensor:
     """The stored tensor that `node` reads."""
     if node.op != "get_attr":
-        raise ValueError(f"{node.name} must be a buffer of the model to be exported")
+        raise InputError(f"{node.name} must be a buffer of the model to be exported")
     return attrgetter(str(node.target))(module)
 
 
@@ -51,7 +52,7 @@ def table_arguments(node: Node) -> list[tuple[Node, str]]:
 
 def require_tables(tables: dict[Node, GraphTable]) -> None:
     if not tables:
-        raise ValueError(
+        raise InputError(
             "the model reads no packed table: first call embpack.quantize_model, "
             "or embpack.convert after embpack.prepare"
         )

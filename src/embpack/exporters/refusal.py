@@ -1,5 +1,6 @@
 """Says why a target does not take a table, and which flags would give one that it takes."""
 
+from embpack.errors import InputError
 from embpack.formats import AdaptiveFormat
 from embpack.formats.targets import get_target
 from embpack.quantizers.settings import Settings
@@ -36,4 +37,4 @@ def require_supported(name: str, table: Table, target: str) -> None:
         flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in settings.items())
         keywords = ", ".join(f"{key}={value!r}" for key, value in settings.items())
         remedy = f"Quantize the float model again with {flags} (in Python: {keywords})."
-    raise ValueError(f"{problem}It takes {rules.summary}. {remedy}")
+    raise InputError(f"{problem}It takes {rules.summary}. {remedy}")

@@ -9,6 +9,8 @@ from torch.export import Dim
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
+from embpack.errors import InputError
+
 UNLIMITED_TOKENS = 8192  # for a model that states no limit
 
 
@@ -36,7 +38,7 @@ def empty_cache(model: Any, batch: int, length: int) -> list[Tensor]:
     states = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
     shapes = [state.shape for state in states if isinstance(state, Tensor) and state.dim() == 4]
     if not shapes or len(shapes) != len(states):
-        raise ValueError(
+        raise InputError(
             f"{type(model).__name__} keeps a state other than a key-value cache; "
             "export it from Python with example inputs"
         )
@@ -118,7 +120,7 @@ def planned_tokens(model: Any, max_seq_len: int | None, default: int) -> int:
     """The length for a target that plans its memory ahead."""
     limit = token_limit(model)
     if max_seq_len is not None and max_seq_len > limit:
-        raise ValueError(f"max_seq_len {max_seq_len} exceeds the model's {limit} positions")
+        raise InputError(f"max_seq_len {max_seq_len} exceeds the model's {limit} positions")
     return max_seq_len or min(default, limit)
 
 

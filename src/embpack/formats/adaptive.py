@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.formats.packed import Format, check_count, dtype_name
 from embpack.formats.packing import as_bytes, from_bytes
 from embpack.formats.transform import Transform
@@ -38,7 +39,7 @@ class AdaptiveFormat:
 
     def __post_init__(self) -> None:
         if not isinstance(self.tier_rows, tuple) or len(self.tier_rows) != len(TIER_BITS):
-            raise ValueError(f"tier_rows must be {len(TIER_BITS)} counts, got {self.tier_rows!r}")
+            raise InputError(f"tier_rows must be {len(TIER_BITS)} counts, got {self.tier_rows!r}")
         for count in self.tier_rows:
             check_count("a tier's row count", count, 0, MAX_ROWS)
         self.tier_format(1)  # checks the width and the scale type
@@ -91,7 +92,7 @@ class AdaptiveFormat:
     def rows_of(self, data: Tensor) -> int:
         """The number of rows in `data`, whose type and shape must fit this format."""
         if data.dtype != torch.uint8 or data.dim() != 1 or data.shape[0] != self.nbytes:
-            raise ValueError(
+            raise InputError(
                 f"an adaptive table of {self.rows} x {self.width} with these tiers is uint8 "
                 f"[{self.nbytes}], got {dtype_name(data.dtype)} {list(data.shape)}"
             )
@@ -137,10 +138,10 @@ class AdaptiveFormat:
             entries = data[sections["map"]][2 * block * BLOCK_ROWS :][: 2 * BLOCK_ROWS]
             expected, counts = map_block(entries[1::2] >> (PLACE_BITS - 8))
             if not torch.equal(entries, expected) or not torch.equal(start, seen):
-                raise ValueError(f"the row map is damaged from row {block * BLOCK_ROWS} on")
+                raise InputError(f"the row map is damaged from row {block * BLOCK_ROWS} on")
             seen += counts
         if tuple(seen.tolist()) != self.tier_rows:
-            raise ValueError(f"the row map has tiers of {seen.tolist()}, not {self.tier_rows}")
+            raise InputError(f"the row map has tiers of {seen.tolist()}, not {self.tier_rows}")
 
     def __str__(self) -> str:
         widths = ", ".join(str(bits) for bits in self.tiers if bits) or "0"

@@ -6,6 +6,8 @@ from typing import Literal, get_args
 
 import torch
 
+from embpack.errors import InputError
+
 Grid = Literal["offset", "zero_point", "symmetric", "centered"]
 GroupSize = int | Literal["row"]
 
@@ -21,7 +23,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def check_count(name: str, value: object, least: int, most: int) -> None:
     if type(value) is not int or not least <= value <= most:
-        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, got {value!r}")
+        raise InputError(f"{name} must be a whole number from {least} to {most:,}, got {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,14 +46,14 @@ class Format:
 
     def __post_init__(self) -> None:
         if type(self.bits) is not int or self.bits not in CODE_BITS:
-            raise ValueError(f"bits must be one of {CODE_BITS}, got {self.bits!r}")
+            raise InputError(f"bits must be one of {CODE_BITS}, got {self.bits!r}")
         if self.group_size != "row":
             check_count('group_size, unless "row",', self.group_size, 1, MAX_WIDTH)
         if self.grid not in GRIDS:
-            raise ValueError(f"grid must be one of {', '.join(GRIDS)}, got {self.grid!r}")
+            raise InputError(f"grid must be one of {', '.join(GRIDS)}, got {self.grid!r}")
         if self.scale_dtype not in SCALE_DTYPES.values():
             names = ", ".join(SCALE_DTYPES)
-            raise ValueError(f"scale_dtype must be one of {names}, got {self.scale_dtype!r}")
+            raise InputError(f"scale_dtype must be one of {names}, got {self.scale_dtype!r}")
         check_count("width", self.width, 1, MAX_WIDTH)
 
     @property
@@ -95,7 +97,7 @@ class Format:
     def rows_of(self, data: torch.Tensor) -> int:
         """The number of rows in `data`, whose type and shape must fit this format."""
         if data.dtype != torch.uint8 or data.dim() != 2 or data.shape[1] != self.row_bytes:
-            raise ValueError(
+            raise InputError(
                 f"a table of width {self.width} at {self} is uint8 [rows, {self.row_bytes}], "
                 f"got {dtype_name(data.dtype)} {list(data.shape)}"
             )

@@ -3,6 +3,7 @@
 import json
 from functools import lru_cache
 
+from embpack.errors import InputError
 from embpack.formats.adaptive import AdaptiveFormat
 from embpack.formats.packed import SCALE_DTYPES, Format
 
@@ -15,7 +16,7 @@ MAX_SPEC_LENGTH = 512
 def format_from_spec(spec: str) -> AnyFormat:
     """The inverse of `Format.spec` and `AdaptiveFormat.spec`. Raises ValueError for other text."""
     if len(spec) > MAX_SPEC_LENGTH:
-        raise ValueError(f"a table format has at most {MAX_SPEC_LENGTH} characters")
+        raise InputError(f"a table format has at most {MAX_SPEC_LENGTH} characters")
     try:
         fields = {**json.loads(spec)}
         kind = fields.pop("kind")
@@ -25,5 +26,5 @@ def format_from_spec(spec: str) -> AnyFormat:
         if kind == "adaptive":
             return AdaptiveFormat(tier_rows=tuple(fields.pop("tier_rows")), **fields)
     except (KeyError, TypeError, json.JSONDecodeError) as error:
-        raise ValueError(f"not a table format: {spec!r} ({error!r})") from None
-    raise ValueError(f"unknown kind of table {kind!r}; a newer embpack may read it")
+        raise InputError(f"not a table format: {spec!r} ({error!r})") from None
+    raise InputError(f"unknown kind of table {kind!r}; a newer embpack may read it")

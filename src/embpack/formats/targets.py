@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from embpack.errors import InputError
 from embpack.formats.adaptive import AdaptiveFormat
 from embpack.formats.packed import GRIDS, SCALE_DTYPES, Format
 from embpack.formats.spec import AnyFormat
@@ -116,7 +117,7 @@ TARGETS = {target.name: target for target in _TARGETS}
 
 def get_target(name: str) -> Target:
     if name not in TARGETS:
-        raise ValueError(f"target must be one of {', '.join(TARGETS)}, got {name!r}")
+        raise InputError(f"target must be one of {', '.join(TARGETS)}, got {name!r}")
     return TARGETS[name]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from embpack.errors import InputError
 from embpack.integrations.sentence_transformers import (
     check_reloadable,
     is_sentence_transformer,
@@ -15,11 +16,11 @@ from embpack.integrations.sentence_transformers import (
 )
 from embpack.integrations.transformers.hub import load_tokenizer
 from embpack.integrations.transformers.structure import outermost_models
+from embpack.nn.swap import packed_tables
 from embpack.storage import FORMAT_VERSION, MODEL_FILE, staged_folder
 from embpack.storage.alignment import tidy_file
 from embpack.storage.header import reporting_write_errors
 from embpack.storage.modules import INDEX_FILE
-from embpack.surgery import packed_tables
 from embpack.texts import FilePath
 
 # Lists what embpack wrote, so that a later save replaces those files and no others.
@@ -64,12 +65,12 @@ def check_savable(model: Any, tables: Collection[nn.Module]) -> None:
     for inner in outermost_models(model):
         method = getattr(getattr(inner, "hf_quantizer", None), "quantization_config", None)
         if method is not None and method.quant_method != "embpack" and tables:
-            raise ValueError(
+            raise InputError(
                 f"this model is also quantized with {method.quant_method}, and a folder records "
                 "one method: save it without tables, and call quantize_model after loading it"
             )
         if getattr(inner, "_hf_peft_config_loaded", False):
-            raise ValueError("this model has an adapter: save that with save_pretrained")
+            raise InputError("this model has an adapter: save that with save_pretrained")
 
 
 def save_folder(model: Any, path: FilePath, *, tokenizer: Any = None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from embpack.errors import InputError, MissingFileError
 from embpack.integrations import llama2c
 from embpack.integrations.sentence_transformers import (
     holds_sentence_transformer,
@@ -14,7 +15,7 @@ from embpack.integrations.sentence_transformers import (
 )
 from embpack.integrations.transformers import hub
 from embpack.integrations.transformers.structure import ModelKind, model_kind, outermost_models
-from embpack.surgery import packed_tables
+from embpack.nn.swap import packed_tables
 from embpack.texts import FilePath
 
 __all__ = ["OpenedModel", "model_kind", "open_model", "open_source", "open_tokenizer", "source_of"]
@@ -61,7 +62,7 @@ def open_tokenizer(name: FilePath) -> Any:
     if Path(name).is_file() or Path(name).suffix in (".bin", ".model"):
         return llama2c.load_tokenizer(name)
     if (tokenizer := hub.load_tokenizer(os.fspath(name))) is None:
-        raise FileNotFoundError(f"{name} has no tokenizer")
+        raise MissingFileError(f"{name} has no tokenizer")
     return tokenizer
 
 
@@ -79,7 +80,7 @@ def open_model(
     name = os.fspath(name)
     is_checkpoint = llama2c.is_checkpoint(name)
     if params is not None and not is_checkpoint:
-        raise ValueError(f"--params is for a .pt or .pth checkpoint, and {name} is not one")
+        raise InputError(f"--params is for a .pt or .pth checkpoint, and {name} is not one")
     model = (
         _open_checkpoint(name, params, dtype) if is_checkpoint else load_model(name, dtype=dtype)
     )
@@ -99,7 +100,7 @@ def open_model(
 def open_source(opened: OpenedModel, *, dtype: torch.dtype | None = None) -> Any:
     """The float model that a packed one was made from."""
     if opened.source is None:
-        raise ValueError("this model does not record the float model that it was made from")
+        raise InputError("this model does not record the float model that it was made from")
     if llama2c.is_checkpoint(opened.source):
         params = getattr(_origin(opened.model), "source_params", None)
         return _open_checkpoint(opened.source, params, dtype)

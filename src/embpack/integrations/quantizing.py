@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import nn
 
+from embpack.integrations.adopting import adopt_tables
 from embpack.integrations.transformers.calibrating import calibrate
+from embpack.model import Plan, PlannedTable, Progress, Report, fit_plan
+from embpack.nn.swap import swap_tables
 from embpack.quantizers import Statistics
-from embpack.surgery import Plan, PlannedTable, Progress, Report, fit_plan, swap_tables
 
 _PROGRESS_STEPS = 4
 
@@ -62,4 +64,5 @@ def apply_plan(
     """Fit every table, and only then change the model."""
     tables, report = fit_plan(plan, statistics, progress=progress)
     swap_tables(model, tables)
+    adopt_tables(model)
     return report

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from embpack.errors import InputError
 from embpack.extras import require
 from embpack.integrations.transformers.hub import find_file, reading_weights_of
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn import QuantizedModule
-from embpack.surgery import FINISHERS
 
 _CLASSES = ("SentenceTransformer", "SparseEncoder", "CrossEncoder")
 _STATIC_CLASS = "embpack.integrations.static_embedding.QuantizedStaticEmbedding"
@@ -33,7 +33,7 @@ def _read_json(name: str, file: str, kind: type) -> Any:
     try:
         return kind(json.loads(path.read_bytes()) if path else ())
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+        raise InputError(f"{path} is damaged: {error}") from None
 
 
 def load_sentence_transformer(name: str, dtype: torch.dtype | None = None) -> Any:
@@ -62,7 +62,7 @@ def check_reloadable(model: Any, tables: Collection[nn.Module]) -> None:
     inside = {module for owner in owners for module in owner.modules()}
     for name, module in model.named_modules():
         if module in tables and module not in inside:
-            raise ValueError(f"sentence-transformers could not load {name} back as a table")
+            raise InputError(f"sentence-transformers could not load {name} back as a table")
 
 
 def save_sentence_transformer(model: Any, folder: Path) -> None:
@@ -70,7 +70,7 @@ def save_sentence_transformer(model: Any, folder: Path) -> None:
     model.save(str(folder), create_model_card=False)
 
 
-def _finish(model: nn.Module) -> None:
+def adopt_static_modules(model: nn.Module) -> None:
     """The stock static module would save a table's bytes and load them back as its values."""
     for module in _static_modules(model):
         from embpack.integrations.static_embedding import QuantizedStaticEmbedding
@@ -78,6 +78,3 @@ def _finish(model: nn.Module) -> None:
         is_stock = type(module) is QuantizedStaticEmbedding.__base__
         if is_stock and isinstance(module.embedding, QuantizedModule):
             module.__class__ = QuantizedStaticEmbedding
-
-
-FINISHERS.append(_finish)

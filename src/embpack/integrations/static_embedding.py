@@ -8,8 +8,9 @@ from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 from tokenizers import Tokenizer
 
 from embpack import storage
+from embpack.errors import InputError, MissingFileError
+from embpack.nn.swap import swap_tables
 from embpack.storage.manifest import read_stored
-from embpack.surgery import swap_tables
 
 _HUB_OPTIONS = ("subfolder", "token", "cache_folder", "revision", "local_files_only")
 
@@ -28,10 +29,10 @@ class QuantizedStaticEmbedding(StaticEmbedding):
         for name in (storage.MODEL_FILE, "tokenizer.json"):
             paths.append(cls.load_file_path(model_name_or_path, filename=name, **where))
             if paths[-1] is None:
-                raise FileNotFoundError(f"{model_name_or_path} has no {name}")
+                raise MissingFileError(f"{model_name_or_path} has no {name}")
         table = read_stored(paths[:1]).tables.get(("embedding",))
         if table is None:
-            raise ValueError(f"{paths[0]} holds no table named embedding")
+            raise InputError(f"{paths[0]} holds no table named embedding")
         module = cls(Tokenizer.from_file(paths[1]), torch.empty(table.shape, device="meta"))
         swap_tables(module, {"embedding": table})
         return module

@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError, InputTypeError
 from embpack.formats import dtype_name, format_from_spec
 
 MODES = ("sum", "mean", "max")
@@ -16,15 +17,15 @@ _INDEX_DTYPES = (torch.int64, torch.int32)
 def _check_tensor(name: str, value: Tensor, dtypes: Sequence[torch.dtype], data: Tensor) -> None:
     if value.dtype not in dtypes:
         names = " or ".join(map(dtype_name, dtypes))
-        raise TypeError(f"{name} must be {names}, got {dtype_name(value.dtype)}")
+        raise InputTypeError(f"{name} must be {names}, got {dtype_name(value.dtype)}")
     if value.device != data.device:
-        raise ValueError(f"{name} is on {value.device}, but the table is on {data.device}")
+        raise InputError(f"{name} is on {value.device}, but the table is on {data.device}")
 
 
 def _check_index_vector(name: str, value: Tensor, data: Tensor) -> None:
     _check_tensor(name, value, _INDEX_DTYPES, data)
     if value.dim() != 1:
-        raise ValueError(f"{name} must be 1-D, got shape {list(value.shape)}")
+        raise InputError(f"{name} must be 1-D, got shape {list(value.shape)}")
 
 
 @lru_cache(maxsize=4096)
@@ -44,17 +45,17 @@ def _table_shape(data: Tensor, spec: str) -> tuple[int, int]:
 def _check_table(data: Tensor, spec: str, dtype: torch.dtype) -> int:
     """The width."""
     if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"the result must have a floating-point type, got {dtype}")
+        raise InputTypeError(f"the result must have a floating-point type, got {dtype}")
     return _table_shape(data, spec)[1]
 
 
 def _check_pooling(data: Tensor, ids: Tensor, mode: str, weights: Tensor | None) -> None:
     if mode not in MODES:
-        raise ValueError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
+        raise InputError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
     if weights is not None:
         _check_tensor("per_sample_weights", weights, FLOAT_DTYPES, data)
         if weights.shape != ids.shape:
-            raise ValueError(
+            raise InputError(
                 f"per_sample_weights must have the ids' shape {list(ids.shape)}, "
                 f"got {list(weights.shape)}"
             )
@@ -88,9 +89,9 @@ def check_bag(
     _check_index_vector("offsets", offsets, data)
     _check_pooling(data, ids, mode, weights)
     if weights is not None and mode != "sum":
-        raise ValueError(f'per_sample_weights need mode="sum", got {mode!r}')
+        raise InputError(f'per_sample_weights need mode="sum", got {mode!r}')
     if include_last_offset and offsets.shape[0] == 0:
-        raise ValueError("include_last_offset needs at least one offset")
+        raise InputError("include_last_offset needs at least one offset")
     return offsets.shape[0] - int(include_last_offset), width
 
 
@@ -110,7 +111,7 @@ def check_many_bags(
 ) -> tuple[int, int]:
     """The shape of the result. The tables' own shapes are left to `check_tables`."""
     if not len(datas) == len(specs) == len(modes) > 0:
-        raise ValueError("there must be at least one feature, each with a table and a mode")
+        raise InputError("there must be at least one feature, each with a table and a mode")
     _check_table(datas[0], specs[0], dtype)
     _check_index_vector("ids", ids, datas[0])
     _check_index_vector("offsets", offsets, datas[0])
@@ -118,7 +119,7 @@ def check_many_bags(
         _check_pooling(datas[0], ids, mode, weights)
     bags = offsets.shape[0] - 1
     if bags < 0 or bags % len(datas):
-        raise ValueError(
+        raise InputError(
             f"{len(datas)} features need {len(datas)} x batch + 1 offsets, got {offsets.shape[0]}"
         )
     return bags // len(datas), _total_width(tuple(specs))
@@ -134,11 +135,11 @@ def check_linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None) -> int
     _check_tensor("the input", x, FLOAT_DTYPES, data)
     rows, width = _table_shape(data, spec)
     if x.dim() == 0 or x.shape[-1] != width:
-        raise ValueError(
+        raise InputError(
             f"the input's last dimension must be the width {width}, got shape {list(x.shape)}"
         )
     if bias is not None:
         _check_tensor("bias", bias, FLOAT_DTYPES, data)
         if bias.shape != (rows,):
-            raise ValueError(f"bias must have shape [{rows}], got {list(bias.shape)}")
+            raise InputError(f"bias must have shape [{rows}], got {list(bias.shape)}")
     return rows

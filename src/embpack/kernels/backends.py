@@ -10,6 +10,7 @@ from types import ModuleType
 
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.kernels import _core, cpu, reference
 
 REFERENCE = "reference"
@@ -30,7 +31,7 @@ def instruction_set() -> str:
 def _select(name: str) -> None:
     global _cpu_backend
     if name not in available_instruction_sets():
-        raise ValueError(
+        raise InputError(
             f"the instruction set (EMBPACK_ISA) must be one that this CPU has: "
             f"{', '.join(available_instruction_sets())}; got {name!r}"
         )

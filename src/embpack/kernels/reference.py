@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError, OutOfRangeError
 from embpack.formats import TIER_BITS, AdaptiveFormat, format_from_spec
 from embpack.formats.packing import decode, unpack_rows
 from embpack.kernels import arguments
@@ -28,7 +29,7 @@ def require(
 def _require_rows(name: str, ids: Tensor, least: int, rows: int) -> None:
     require(
         (ids >= least) & (ids < rows),
-        IndexError,
+        OutOfRangeError,
         f"{name} out of range",
         lambda at: f"{name} {int(ids[at])} is out of range for a table of {rows} rows",
     )
@@ -42,7 +43,7 @@ def bag_bounds(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor
         def explain(at: int) -> str:
             return f"offsets[{first + at}] is {int(bounds[first + at])}, but {rule}"
 
-        require(valid, ValueError, rule, explain)
+        require(valid, InputError, rule, explain)
 
     hold(bounds[:1] == 0, 0, "the first offset must be 0")
     hold(bounds <= count, 0, f"there are only {count} ids")
@@ -58,7 +59,7 @@ def _decode_adaptive(data: Tensor, fmt: AdaptiveFormat, ids: Tensor) -> Tensor:
     tiers, slots = fmt.locate(data, ids)
     damaged = "the table's row map is damaged"
     inside = (slots >= 0) & (slots < slots.new_tensor(fmt.tier_rows)[tiers])
-    require(inside, ValueError, damaged, lambda _: damaged)
+    require(inside, InputError, damaged, lambda _: damaged)
     coded = torch.zeros(len(ids), fmt.width, dtype=torch.float32, device=data.device)
     for bits, packed in fmt.read_tiers(data).items():
         chosen, tier_format = tiers == TIER_BITS.index(bits), fmt.tier_format(bits)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from embpack.errors import InputError, InputTypeError
 from embpack.formats import AnyFormat, Format, dtype_name, format_from_spec
 from embpack.nn.weight import PackedWeight, refuse_write
 from embpack.tables import Table, make_table
@@ -41,9 +42,9 @@ def table_from_codes(codes: Tensor, fmt: AnyFormat, dtype: torch.dtype) -> Table
 
 def _format_from_state(spec: Tensor | None) -> AnyFormat:
     if spec is None:
-        raise ValueError(f"it has no {FORMAT_KEY} beside it; load float weights before quantizing")
+        raise InputError(f"it has no {FORMAT_KEY} beside it; load float weights before quantizing")
     if spec.dtype != torch.uint8 or spec.dim() != 1:
-        raise ValueError(f"a format is 1-D uint8, got {dtype_name(spec.dtype)} {list(spec.shape)}")
+        raise InputError(f"a format is 1-D uint8, got {dtype_name(spec.dtype)} {list(spec.shape)}")
     return format_from_spec(bytes(spec.tolist()).decode())
 
 
@@ -64,7 +65,7 @@ class QuantizedModule(nn.Module):
     @table.setter
     def table(self, table: Table) -> None:
         if table.shape != self._layout.shape:
-            raise ValueError(
+            raise InputError(
                 f"this module's table is {list(self._layout.shape)}, got {list(table.shape)}"
             )
         data = self._buffers[BUFFER]
@@ -91,7 +92,9 @@ class QuantizedModule(nn.Module):
 
     def _hold(self, table: Table) -> None:
         if not isinstance(table, Table):
-            raise TypeError(f"expected a table from embpack.quantize, got {type(table).__name__}")
+            raise InputTypeError(
+                f"expected a table from embpack.quantize, got {type(table).__name__}"
+            )
         self._layout = table.with_data(table.data.to("meta"))
         self._buffers[BUFFER] = table.data
         _HOLDERS.setdefault(table.data, WeakSet()).add(self)

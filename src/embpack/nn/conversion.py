@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from embpack.errors import InputError, InputTypeError
 from embpack.nn.base import BUFFER, QuantizedModule
 from embpack.nn.modules import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear
 from embpack.tables import Table
@@ -92,11 +93,13 @@ def obstacle_to_packing(module: nn.Module) -> str | None:
 def check_packable(module: nn.Module, table: Table) -> None:
     """Raise unless `pack_module` would succeed."""
     if module_kind(module) is None:
-        raise TypeError(f"{type(module).__name__} is not an Embedding, an EmbeddingBag or a Linear")
+        raise InputTypeError(
+            f"{type(module).__name__} is not an Embedding, an EmbeddingBag or a Linear"
+        )
     if reason := obstacle_to_packing(module):
-        raise ValueError(reason)
+        raise InputError(reason)
     if float_matrix(module).shape != table.shape:
-        raise ValueError(
+        raise InputError(
             f"its weight is {list(float_matrix(module).shape)}, "
             f"but the table is {list(table.shape)}"
         )

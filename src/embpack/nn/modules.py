@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from embpack import kernels
+from embpack.errors import InputError
 from embpack.kernels.arguments import MODES
 from embpack.nn.base import BUFFER, QuantizedModule
 from embpack.tables import Table
@@ -13,7 +14,7 @@ def _start_lookup(module: QuantizedModule, table: Table, padding_idx: int | None
     nn.Module.__init__(module)
     module._hold(table)
     if padding_idx is not None and not -table.rows <= padding_idx < table.rows:
-        raise ValueError(f"padding_idx {padding_idx} is out of range for {table.rows} rows")
+        raise InputError(f"padding_idx {padding_idx} is out of range for {table.rows} rows")
     vars(module).update(
         num_embeddings=table.rows,
         embedding_dim=table.width,
@@ -49,7 +50,7 @@ class QuantizedEmbeddingBag(QuantizedModule, nn.EmbeddingBag):
         padding_idx: int | None = None,
     ) -> None:
         if mode not in MODES:
-            raise ValueError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
+            raise InputError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
         _start_lookup(self, table, padding_idx)
         self.mode = mode
         self.include_last_offset = include_last_offset
@@ -75,7 +76,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
         self._hold(table)
         self.out_features, self.in_features = table.shape
         if bias is not None and bias.shape != (table.rows,):
-            raise ValueError(f"bias must have shape [{table.rows}], got {list(bias.shape)}")
+            raise InputError(f"bias must have shape [{table.rows}], got {list(bias.shape)}")
         if bias is not None and not isinstance(bias, nn.Parameter):
             bias = nn.Parameter(bias)
         self.register_parameter("bias", bias)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from embpack.errors import InputTypeError
 from embpack.tables import Table
 
 _BAG_OPTIONS = (
@@ -23,7 +24,7 @@ _DESCRIPTIVE = ("is_", "new_", "grad", "layout", "element_size", "itemsize", "ne
 
 
 def refuse_write(*_: object) -> NoReturn:
-    raise TypeError(
+    raise InputTypeError(
         "a quantized weight is read-only: change the float model and quantize it again, "
         "or assign another table to the module's `table`"
     )

@@ -1,10 +1,10 @@
 """Post-training quantization of whole models, activations included."""
 
+from embpack.nn.recipe_state import recipe_of
 from embpack.ptq.api import convert, prepare, recalibrate, set_mode, wrappers_of
 from embpack.ptq.observers import MinMax, MovingAverage, Observer, Percentile
 from embpack.ptq.registry import register_wrapper, wrapper_for
 from embpack.ptq.specs import RECIPES, Recipe, Spec
-from embpack.ptq.state import recipe_of
 from embpack.ptq.wrappers import EmbeddingBagWrapper, EmbeddingWrapper, LinearWrapper, Wrapper
 
 __all__ = [

@@ -4,14 +4,15 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from embpack.errors import InputError, InputTypeError
 from embpack.formats.packed import check_count
+from embpack.nn.recipe_state import recipe_of
 from embpack.ptq.fitting import Progress
 from embpack.ptq.overrides import Overrides, match_overrides
 from embpack.ptq.planning import Planner
 from embpack.ptq.recording import DEFAULT_FIT_TOKENS, Recorder
 from embpack.ptq.session import Session
 from embpack.ptq.specs import Recipe, get_recipe
-from embpack.ptq.state import recipe_of
 from embpack.ptq.wrappers import MODES, Mode, Wrapper
 from embpack.quantizers import Settings
 
@@ -23,7 +24,7 @@ _SESSION = "_embpack_session"
 def session_of(model: nn.Module) -> Session:
     if _SESSION not in vars(model):
         done = "is converted already" if recipe_of(model) else "is not prepared: call prepare first"
-        raise ValueError(f"this {type(model).__name__} {done}")
+        raise InputError(f"this {type(model).__name__} {done}")
     return vars(model)[_SESSION]
 
 
@@ -47,17 +48,17 @@ def prepare(
             and `seed` hold for every weight.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"prepare takes an nn.Module, got {type(model).__name__}")
+        raise InputTypeError(f"prepare takes an nn.Module, got {type(model).__name__}")
     if recipe_of(model) or any(_SESSION in vars(module) for module in model.modules()):
         state = "converted" if recipe_of(model) else "prepared"
-        raise ValueError(f"this {type(model).__name__} is {state} already")
+        raise InputError(f"this {type(model).__name__} is {state} already")
     check_count("fit_tokens", fit_tokens, 1, 2**31)
     recipe = get_recipe(recipe)
     table = Settings(**settings)
     planner = Planner(model, recipe, table, match_overrides(model, overrides or {}))
     if not (wrapped := planner.wrappers()):
         reasons = "; ".join(f"{name}: {why}" for name, why in list(planner.skipped.items())[:3])
-        raise ValueError(f"nothing is left to quantize ({reasons})")
+        raise InputError(f"nothing is left to quantize ({reasons})")
     session = Session(model, recipe.name, wrapped, Recorder(fit_tokens, table.seed))
     session.skipped = planner.skipped
     vars(model)[_SESSION] = session
@@ -77,7 +78,7 @@ def set_mode(model: nn.Module, mode: Mode, *, progress: Progress | None = None) 
     weights are fitted, and of how many.
     """
     if mode not in MODES:
-        raise ValueError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
+        raise InputError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
     session_of(model).set_mode(mode, progress)
 
 

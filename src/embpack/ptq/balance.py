@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from embpack.formats import Format
+from embpack.model.structure import Fold
 from embpack.ptq.ranges import ActivationObserver
-from embpack.ptq.structure import Fold
 
 LEAST_SCALE, MOST_SCALE = 1 / 8, 64.0
 _DAMPING = 0.05

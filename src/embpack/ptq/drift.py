@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
+
 # A transformer's first token is hundreds of times larger than the rest. Capped at these multiples
 # of the median, it is still kept well but no longer outweighs them all.
 _INPUT_CAP, _DRIFT_CAP = 2.0, 3.0
@@ -36,7 +38,7 @@ class LayerInputs:
         self._rows *= self._token_weights
         self._moment = self._rows.T @ self._rows / len(self._rows)
         if not self._moment.isfinite().all():
-            raise ValueError("its calibration inputs hold NaN or infinity")
+            raise InputError("its calibration inputs hold NaN or infinity")
 
     @property
     def moment(self) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.formats import TIER_BITS, AdaptiveFormat, Format
 from embpack.formats.packing import pack_bits, unpack_bits, unpack_rows
 from embpack.ptq.grids import nearest_codes
@@ -64,7 +65,7 @@ class FittedWeight:
 
     def _recode(self, ids: Tensor, values: Tensor) -> None:
         if not (finite := values.isfinite().all(1)).all():
-            raise ValueError(f"row {int(ids[~finite][0])} of the weight holds NaN or infinity")
+            raise InputError(f"row {int(ids[~finite][0])} of the weight holds NaN or infinity")
         if self.table.data is self._fitted:
             self.table = self.table.with_data(self._fitted.clone())
         for fmt, section, slots, codes in self._round(ids, values):

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from embpack.model.structure import PRIORS, Call
 from embpack.ptq.drift import LayerInputs, as_rows
 from embpack.ptq.folding import Folder
 from embpack.ptq.replay import Replay, Stop
-from embpack.ptq.structure import PRIORS, Call
 from embpack.ptq.weights import WeightObserver
 from embpack.ptq.wrappers import Wrapper
 

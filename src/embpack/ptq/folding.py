@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embpack.model.structure import Fold, structure_of
 from embpack.nn import QuantizedModule, float_matrix, module_kind
 from embpack.ptq.balance import choose_scales
-from embpack.ptq.structure import Fold, structure_of
 from embpack.ptq.wrappers import Wrapper
 
 

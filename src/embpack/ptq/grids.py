@@ -5,7 +5,7 @@ from torch import Tensor
 
 from embpack.formats import Format
 from embpack.formats.packing import Parts, pack_rows, per_column, unpack_rows
-from embpack.ptq.activations import grid_for
+from embpack.nn.activations import grid_for
 from embpack.ptq.specs import Spec
 from embpack.quantizers.survey import row_chunks
 from embpack.tables import PackedTable

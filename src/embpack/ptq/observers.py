@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
+
 Range = tuple[Tensor, Tensor]
 
 
@@ -33,14 +35,14 @@ class Observer(ABC):
         values = x.detach().reshape(-1, x.shape[-1]).float()
         least, most = values.amin(0), values.amax(0)
         if not (least.isfinite().all() and most.isfinite().all()):
-            raise ValueError("calibration met NaN or infinity")
+            raise InputError("calibration met NaN or infinity")
         self.update(values, *((least, most) if self.per_channel else (least.min(), most.max())))
         self._extremes = _widen(self._extremes, least, most)
 
     def channel_range(self) -> Range:
         """Each channel's extremes within `bounds`, from which a rescaled tensor's range follows."""
         if self._extremes is None:
-            raise ValueError("this observer has seen no values")
+            raise InputError("this observer has seen no values")
         least, most = self.bounds()
         return self._extremes[0].clamp(least, most), self._extremes[1].clamp(least, most)
 
@@ -65,7 +67,7 @@ class MovingAverage(Observer):
     def __init__(self, *, rate: float = 0.01) -> None:
         super().__init__()
         if not 0 < rate <= 1:
-            raise ValueError(f"rate must be above 0 and at most 1, got {rate!r}")
+            raise InputError(f"rate must be above 0 and at most 1, got {rate!r}")
         self.rate = rate
 
     def update(self, values: Tensor, least: Tensor, most: Tensor) -> None:
@@ -90,7 +92,7 @@ class Percentile(Observer):
     def __init__(self, *, percentile: float = 99.99) -> None:
         super().__init__()
         if not 50 < percentile <= 100:
-            raise ValueError(f"percentile must be above 50 and at most 100, got {percentile!r}")
+            raise InputError(f"percentile must be above 50 and at most 100, got {percentile!r}")
         self.tail = 1 - percentile / 100
         self._total = torch.zeros((), dtype=torch.int64)
         self._samples = 0

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from embpack.errors import InputError, InputTypeError
+from embpack.model.overrides import most_specific_last
 from embpack.ptq.registry import find_wrapper, wrapper_for
 from embpack.ptq.specs import FLOAT, SPEC_FIELDS, Spec
-from embpack.surgery.overrides import most_specific_last
 
 Overrides = Mapping[str, Mapping[str, Any] | Spec | None]
 
@@ -23,9 +24,9 @@ def _spec(pattern: str, value: Any) -> Spec:
     if value is None or isinstance(value, Spec):
         return value or Spec(dtype=FLOAT)
     if not isinstance(value, Mapping):
-        raise TypeError(f"override {pattern!r} must be a dict or None, got {value!r}")
+        raise InputTypeError(f"override {pattern!r} must be a dict or None, got {value!r}")
     if unknown := [key for key in value if key not in SPEC_FIELDS]:
-        raise ValueError(
+        raise InputError(
             f"override {pattern!r} has no setting or observer {unknown[0]!r}: the settings are "
             f"{', '.join(SPEC_FIELDS)}, and a module's observers weight, act_in and act_out"
         )
@@ -53,10 +54,10 @@ def _explain_no_match(pattern: str, modules: Mapping[str, nn.Module]) -> None:
     for name, module in modules.items():
         if fnmatchcase(name, pattern):
             if any(find_wrapper(type(inner)) for inner in module.modules()):
-                raise ValueError(f"override {pattern!r} names a container: write '{name}.*'")
+                raise InputError(f"override {pattern!r} names a container: write '{name}.*'")
             wrapper_for(type(module))
     example = next((name for name, m in modules.items() if find_wrapper(type(m))), "")
-    raise ValueError(
+    raise InputError(
         f"override {pattern!r} matches no module or observer; "
         f"names look like {example!r} and {f'{example}.act_out'.lstrip('.')!r}"
     )

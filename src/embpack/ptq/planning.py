@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from embpack.errors import InputError
+from embpack.model.finding import Group, default_choices, find_groups, obstacle
 from embpack.nn import float_matrix, module_kind
 from embpack.ptq.overrides import Override
 from embpack.ptq.ranges import ActivationObserver
@@ -16,7 +18,6 @@ from embpack.ptq.specs import FLOAT, Recipe, Spec
 from embpack.ptq.weights import WeightObserver, settings_for
 from embpack.ptq.wrappers import Wrapper
 from embpack.quantizers import Settings
-from embpack.surgery.finding import Group, default_choices, find_groups, obstacle
 
 _XNNPACK_TARGET = "executorch"
 
@@ -38,7 +39,7 @@ class Planner:
         if not (groups := find_groups(self.model)):
             wrapper_for(type(self.model))
         if any(parameter.is_meta for parameter in self.model.parameters()):
-            raise ValueError("the model is on the meta device and holds no values: load it first")
+            raise InputError("the model is on the meta device and holds no values: load it first")
         weights: dict[nn.Module, WeightObserver | None] = {}
         for group in groups:
             weights |= dict.fromkeys(group.modules, self._weight(group))
@@ -66,7 +67,7 @@ class Planner:
                 if spec.dtype != FLOAT:
                     observers[place] = ActivationObserver(spec)
             except ValueError as error:
-                raise ValueError(f"{self._names[module]}.{place}: {error}") from None
+                raise InputError(f"{self._names[module]}.{place}: {error}") from None
         return observers
 
     def _weight(self, group: Group) -> WeightObserver | None:
@@ -85,7 +86,7 @@ class Planner:
             # A tied head's defaults win, since NPUs multiply only symmetric weights.
             return self._settle(list(dict.fromkeys(linears + tied)), asked, is_table)
         except ValueError as error:
-            raise ValueError(f"{group.name}.weight: {error}") from None
+            raise InputError(f"{group.name}.weight: {error}") from None
 
     def _base(self, asked: Spec, is_table: bool) -> Settings:
         """The table settings that the overrides leave standing."""

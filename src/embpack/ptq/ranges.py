@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from embpack.ptq.activations import (
+from embpack.nn.activations import (
     ActivationQuantizer,
     ChannelQuantizer,
     DynamicQuantizer,

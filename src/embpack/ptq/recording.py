@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from embpack.ptq.structure import REWRITERS, Call
+from embpack.model.structure import REWRITERS, Call
 
 DEFAULT_FIT_TOKENS = 16384
 MOST_CALLS = 2048

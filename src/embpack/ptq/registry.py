@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from torch import nn
 
+from embpack.errors import InputTypeError
 from embpack.nn.conversion import OTHER_KINDS, module_kind
 
 if TYPE_CHECKING:
@@ -21,11 +22,13 @@ def register_wrapper(module_type: type[nn.Module] | str) -> Callable[[W], W]:
     The type may be given by its dotted name, which spares importing its package.
     """
     if not (isinstance(module_type, str) or issubclass(module_type, nn.Module)):
-        raise TypeError("register_wrapper takes a module's type, as in @register_wrapper(MyLayer)")
+        raise InputTypeError(
+            "register_wrapper takes a module's type, as in @register_wrapper(MyLayer)"
+        )
 
     def register(wrapper: W) -> W:
         if not hasattr(wrapper, "kind"):
-            raise TypeError(
+            raise InputTypeError(
                 f"{wrapper.__name__} must subclass LinearWrapper, EmbeddingWrapper or "
                 "EmbeddingBagWrapper"
             )
@@ -49,7 +52,7 @@ def wrapper_for(module_type: type) -> "type[Wrapper]":
     """The wrapper registered for a type, or for its nearest base class."""
     if (wrapper := find_wrapper(module_type)) is None:
         name = module_type.__name__
-        raise TypeError(
+        raise InputTypeError(
             f"there is no wrapper for {name}. To add one, subclass the wrapper of embpack.ptq "
             f"whose module is most alike and decorate it: @register_wrapper({name}) "
             f"class {name}Wrapper(LinearWrapper): ..."

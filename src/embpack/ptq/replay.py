@@ -12,9 +12,9 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
-from embpack.ptq.activations import first_input
+from embpack.model.structure import Call
+from embpack.nn.activations import first_input
 from embpack.ptq.recording import copy_call
-from embpack.ptq.structure import Call
 from embpack.ptq.wrappers import Wrapper
 
 

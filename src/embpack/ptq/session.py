@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from embpack.ptq.activations import attach
+from embpack.errors import InputError
+from embpack.integrations.adopting import adopt_tables
+from embpack.model.structure import Call, structure_of
+from embpack.nn.activations import attach
+from embpack.nn.recipe_state import RECIPE_ATTRIBUTE
+from embpack.nn.swap import swap_tables
 from embpack.ptq.fitting import Fitter, Progress, awaits_inputs
 from embpack.ptq.folding import Folder
 from embpack.ptq.patch import ForwardPatch
 from embpack.ptq.recording import Recorder
-from embpack.ptq.state import RECIPE_ATTRIBUTE
-from embpack.ptq.structure import Call, structure_of
 from embpack.ptq.wrappers import Mode, Wrapper
-from embpack.surgery import swap_tables
 
 
 class _Entrance(ForwardPatch):
@@ -92,7 +94,7 @@ class Session:
     def _require_calibration(self) -> None:
         waiting = [wrapper for wrapper in self.wrappers if wrapper.lacks_calibration]
         if waiting and not any(wrapper.tokens for wrapper in self.wrappers):
-            raise ValueError(
+            raise InputError(
                 "the model is not calibrated: after prepare, run sample inputs through it "
                 "in calibrating mode, and only then quantize or convert it"
             )
@@ -126,6 +128,7 @@ class Session:
         weights = {wrapper.weight for wrapper in self.wrappers if wrapper.weight}
         tables = {weight: weight.current_table().to(weight.matrix.dtype) for weight in weights}
         swap_tables(self.model, {w.name: tables[w.weight] for w in self.wrappers if w.weight})
+        adopt_tables(self.model)
         for patch in reversed(self._patches):
             patch.remove()
             if isinstance(patch, _Entrance):  # a part of the model may be saved on its own

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from embpack.errors import InputError
 from embpack.formats import dtype_name
 from embpack.ptq.observers import OBSERVERS, Observer
 
@@ -38,12 +39,12 @@ class Spec:
         if self.granularity == "row":
             object.__setattr__(self, "granularity", "channel")
         if self.dtype not in (None, FLOAT) and not _INTEGER.fullmatch(str(self.dtype)):
-            raise ValueError(
+            raise InputError(
                 f'dtype must be "int2" to "int16", "uint2" to "uint16" or "float", '
                 f"got {self.dtype!r}"
             )
         if not isinstance(self.symmetric, bool | None):
-            raise ValueError(f"symmetric must be True or False, got {self.symmetric!r}")
+            raise InputError(f"symmetric must be True or False, got {self.symmetric!r}")
 
     def over(self, weaker: "Spec") -> "Spec":
         """These settings, and `weaker`'s where these are silent."""
@@ -64,7 +65,7 @@ class Spec:
         value = getattr(self, field)
         if not any(isinstance(value, c) if isinstance(c, type) else value == c for c in choices):
             names = (f"an {c.__name__}" if isinstance(c, type) else repr(c) for c in choices)
-            raise ValueError(f"{field} must be one of {', '.join(names)}, got {value!r}")
+            raise InputError(f"{field} must be one of {', '.join(names)}, got {value!r}")
 
     def new_observer(self) -> Observer:
         named = OBSERVERS.get(str(self.observer), OBSERVERS["minmax"])
@@ -111,5 +112,5 @@ def get_recipe(recipe: str | Recipe) -> Recipe:
     if isinstance(recipe, Recipe):
         return recipe
     if recipe not in RECIPES:
-        raise ValueError(f"the recipe must be one of {', '.join(RECIPES)}, got {recipe!r}")
+        raise InputError(f"the recipe must be one of {', '.join(RECIPES)}, got {recipe!r}")
     return RECIPES[recipe]

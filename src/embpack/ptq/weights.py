@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embpack.errors import InputError
 from embpack.formats import Format, GroupSize
+from embpack.model import calibration
 from embpack.nn import module_kind
 from embpack.ptq.fitted import FittedWeight
 from embpack.ptq.grids import divide_rows, fit_observed
@@ -16,7 +18,6 @@ from embpack.ptq.specs import Spec
 from embpack.quantizers import Settings, Statistics, fit
 from embpack.quantizers.settings import METHODS
 from embpack.quantizers.survey import survey
-from embpack.surgery import calibration
 from embpack.tables import PackedTable, Table
 
 _TABLE = "weight"
@@ -137,7 +138,7 @@ class WeightObserver:
 
     def _require_fitted(self) -> FittedWeight:
         if self._fitted is None:
-            raise ValueError("codes are fitted on entering quantized mode, which has not happened")
+            raise InputError("codes are fitted on entering quantized mode, which has not happened")
         self._fitted.move_to(self.matrix.device)
         return self._fitted
 

@@ -7,9 +7,10 @@ from typing import Any, ClassVar, Literal, get_args
 from torch import Tensor, nn
 from torch.nn import functional
 
+from embpack.errors import InputError
 from embpack.nn import PackedWeight
+from embpack.nn.activations import ActivationQuantizer, first_input, map_input
 from embpack.nn.conversion import ModuleKind
-from embpack.ptq.activations import ActivationQuantizer, first_input, map_input
 from embpack.ptq.patch import ForwardPatch
 from embpack.ptq.ranges import ActivationObserver
 from embpack.ptq.registry import register_wrapper
@@ -129,7 +130,7 @@ class Wrapper(ForwardPatch):
             try:
                 observer.observe(x if place == "act_in" else output)
             except ValueError as error:
-                raise ValueError(f"{self.name}.{place}: {error}") from None
+                raise InputError(f"{self.name}.{place}: {error}") from None
         if self.weight is not None:
             self.weight.observe(self.module, x, output)
 

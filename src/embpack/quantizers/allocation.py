@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.formats import TIER_BITS, AdaptiveFormat
 from embpack.quantizers.settings import DEFAULT_BUDGET, MOST_BUDGET, Settings
 
@@ -15,7 +16,7 @@ GAUSSIAN_STEP = {1: 1.596, 2: 0.9957, 3: 0.586, 4: 0.3352, 5: 0.1881, 6: 0.1041,
 GAUSSIAN_ERROR = {1: 0.3634, 2: 0.1188, 3: 0.03744, 4: 0.01154, 5: 0.0035, 6: 0.00104, 8: 8.8e-5}
 
 
-class BudgetError(ValueError):
+class BudgetError(InputError):
     """The table is too small or narrow for the budget."""
 
 

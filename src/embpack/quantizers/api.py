@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.formats import Grid, GroupSize
 from embpack.quantizers.adaptive import fit_adaptive
 from embpack.quantizers.feedback import encode_calibrated
@@ -30,7 +31,7 @@ def fit(
     dtype = weight.dtype if weight.itemsize > 1 else torch.float32
     statistics = statistics or Statistics()
     if settings.method == "calibrated" and statistics.moment is None:
-        raise ValueError(
+        raise InputError(
             'method="calibrated" needs the inputs of a head: use quantize_model with calibration'
         )
     if settings.wants_adaptive:

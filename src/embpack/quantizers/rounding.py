@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.quantizers.statistics import Statistics
 
 # Error that the observed inputs never meet still has a price, as a share of the typical one.
@@ -16,11 +17,11 @@ _BLOCK = 32
 def error_metric(statistics: Statistics, width: int) -> Tensor:
     """A positive definite float64 matrix `M`: a row's error `e` costs `e @ M @ e`."""
     if statistics.moment is None or statistics.moment.shape != (width, width):
-        raise ValueError(f"calibration must give a moment of shape [{width}, {width}]")
+        raise InputError(f"calibration must give a moment of shape [{width}, {width}]")
     # float64, since GPT-2's largest direction is half a million times its median one.
     moment = statistics.moment.detach().to("cpu", torch.float64)
     if not moment.isfinite().all():
-        raise ValueError("the model gave NaN or infinity during calibration")
+        raise InputError("the model gave NaN or infinity during calibration")
     identity, power = torch.eye(width, dtype=torch.float64), moment.diagonal()
     if not power.any():
         return identity

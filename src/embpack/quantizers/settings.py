@@ -7,6 +7,7 @@ from typing import Literal, TypeVar, get_args
 
 import torch
 
+from embpack.errors import InputError
 from embpack.formats import GRIDS, SCALE_DTYPES, TIER_BITS, Format, Grid, GroupSize
 from embpack.formats.targets import get_target
 from embpack.quantizers.survey import Peaks
@@ -45,11 +46,11 @@ class Settings:
         if isinstance(self.scale_dtype, str) and self.scale_dtype in SCALE_DTYPES:
             object.__setattr__(self, "scale_dtype", SCALE_DTYPES[self.scale_dtype])
         if self.bits is not None and self.bits not in BITS:
-            raise ValueError(
+            raise InputError(
                 f"bits must be 2, 3, 4, 6 or 8, got {self.bits!r}; budget= takes any size"
             )
         if self.method is not None and self.method not in METHODS:
-            raise ValueError(f"method must be one of {', '.join(METHODS)}, got {self.method!r}")
+            raise InputError(f"method must be one of {', '.join(METHODS)}, got {self.method!r}")
         if self.wants_adaptive:
             self._check_adaptive()
         if self.target is not None:
@@ -58,7 +59,7 @@ class Settings:
 
     def _check_adaptive(self) -> None:
         if self.wants_packed:
-            raise ValueError(
+            raise InputError(
                 "bits, group_size and grid describe a packed table, and budget and tiers an "
                 "adaptive one: give one kind, not both"
             )
@@ -66,24 +67,24 @@ class Settings:
         if budget is not None and not (
             isinstance(budget, Real) and LEAST_BUDGET <= budget <= MOST_BUDGET
         ):
-            raise ValueError(
+            raise InputError(
                 f"budget must be from {LEAST_BUDGET} to {MOST_BUDGET} bits a weight, got {budget!r}"
             )
         if self.tiers is not None:
             if not self.tiers or not set(self.tiers) <= set(TIERS):
-                raise ValueError(f"tiers must be some of {TIERS}, got {self.tiers!r}")
+                raise InputError(f"tiers must be some of {TIERS}, got {self.tiers!r}")
             object.__setattr__(self, "tiers", tuple(sorted(set(self.tiers))))
         if self.target is not None:
             target = get_target(self.target)
             if not target.tiers or not set(self.allowed_tiers) <= set(target.tiers):
-                raise ValueError(f"target {target.name} takes {target.summary}")
+                raise InputError(f"target {target.name} takes {target.summary}")
 
     def check_importance(self, *, given: bool) -> None:
         """Raise unless the user's counts, or the lack of them, suit these settings."""
         if given and not self.wants_adaptive:
-            raise ValueError("importance decides each row's bit width, so it needs budget=")
+            raise InputError("importance decides each row's bit width, so it needs budget=")
         if self.prune and not given:
-            raise ValueError("pruning drops the rows whose count is 0, so it needs importance")
+            raise InputError("pruning drops the rows whose count is 0, so it needs importance")
 
     @property
     def wants_packed(self) -> bool:
@@ -129,7 +130,7 @@ class Settings:
             target = get_target(self.target)
             formats = [fmt for fmt in formats if target.takes(fmt)]
             if not formats:
-                raise ValueError(
+                raise InputError(
                     f"no table of width {width} with these settings suits target {target.name}, "
                     f"which takes {target.summary}"
                 )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
+
 
 @dataclass(frozen=True, kw_only=True)
 class Statistics:
@@ -30,13 +32,13 @@ def checked_importance(
     """`importance` on the CPU, if it is one finite, non-negative number a row."""
     values = torch.as_tensor(importance).detach().cpu()
     if values.shape != (rows,):
-        raise ValueError(
+        raise InputError(
             f"importance needs one number for each of the {rows:,} rows, "
             f"got shape {list(values.shape)}"
         )
     if len(bad := (~(values.isfinite() & (values >= 0))).nonzero()):
         row = int(bad[0])
-        raise ValueError(
+        raise InputError(
             "importance must be finite and not negative, "
             f"but row {first_row + row} has {values[row].item()}"
         )

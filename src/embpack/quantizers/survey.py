@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError, InputTypeError
 from embpack.formats import Format, dtype_name
 from embpack.kernels import cpu
 
@@ -28,7 +29,7 @@ class Peaks:
         least, greatest = map(float, largest.aminmax())
         if not math.isfinite(greatest):
             row = first_row + int((~largest.isfinite()).nonzero()[0])
-            raise ValueError(f"row {row} of the weight holds NaN or infinity")
+            raise InputError(f"row {row} of the weight holds NaN or infinity")
         return cls(least or float(largest.masked_fill(largest == 0, math.inf).min()), greatest)
 
     def __or__(self, other: "Peaks") -> "Peaks":
@@ -45,7 +46,7 @@ class Peaks:
 
     def require_no_overflow(self, fmt: Format) -> None:
         if self.overflow(fmt):
-            raise ValueError(
+            raise InputError(
                 f"values as large as {self.greatest:.3g} do not fit "
                 f"{dtype_name(fmt.scale_dtype)} scales; use a wider scale_dtype or scale them down"
             )
@@ -53,13 +54,13 @@ class Peaks:
 
 def check_matrix(weight: Tensor) -> None:
     if not isinstance(weight, Tensor):
-        raise TypeError(f"the weight must be a tensor, got {type(weight).__name__}")
+        raise InputTypeError(f"the weight must be a tensor, got {type(weight).__name__}")
     if not weight.is_floating_point():
-        raise TypeError(f"the weight must be floating-point, got {dtype_name(weight.dtype)}")
+        raise InputTypeError(f"the weight must be floating-point, got {dtype_name(weight.dtype)}")
     if weight.dim() != 2 or weight.numel() == 0:
-        raise ValueError(f"the weight must be 2-D and not empty, got shape {list(weight.shape)}")
+        raise InputError(f"the weight must be 2-D and not empty, got shape {list(weight.shape)}")
     if weight.is_meta:
-        raise ValueError("the weight is on the meta device and holds no values: load it first")
+        raise InputError("the weight is on the meta device and holds no values: load it first")
 
 
 def row_chunks(weight: Tensor) -> Iterator[tuple[int, Tensor]]:

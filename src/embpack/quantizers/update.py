@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError, InputTypeError, OutOfRangeError
 from embpack.formats import Format, dtype_name
 from embpack.formats.packing import unpack_scales
 from embpack.quantizers.ranges import encode_rows
@@ -32,12 +33,14 @@ def update(
     each row's bit width, so a pruned row can only stay zeros.
     """
     if not isinstance(table, PackedTable | AdaptiveTable):
-        raise TypeError(f"expected a table, such as a module's .table, got {type(table).__name__}")
+        raise InputTypeError(
+            f"expected a table, such as a module's .table, got {type(table).__name__}"
+        )
     if method not in ("search", "minmax"):
-        raise ValueError(f"method must be search or minmax, got {method!r}")
+        raise InputError(f"method must be search or minmax, got {method!r}")
     ids = _checked_ids(ids, table.rows).to(table.device)
     if isinstance(rows, Tensor) and rows.shape != (len(ids), table.width):
-        raise ValueError(f"rows must have shape {[len(ids), table.width]}, got {list(rows.shape)}")
+        raise InputError(f"rows must have shape {[len(ids), table.width]}, got {list(rows.shape)}")
     if not len(ids):
         return
     check_matrix(rows)
@@ -55,15 +58,15 @@ def update(
 def _checked_ids(given: Tensor | Sequence[int], count: int) -> Tensor:
     ids = torch.as_tensor(given)
     if ids.dim() != 1:
-        raise ValueError(f"ids must be 1-D, got shape {list(ids.shape)}")
+        raise InputError(f"ids must be 1-D, got shape {list(ids.shape)}")
     if len(ids) and ids.dtype not in (torch.int64, torch.int32):
-        raise TypeError(f"ids must be int64 or int32, got {dtype_name(ids.dtype)}")
+        raise InputTypeError(f"ids must be int64 or int32, got {dtype_name(ids.dtype)}")
     ids = ids.long()
     if len(outside := ids[(ids < 0) | (ids >= count)]):
-        raise IndexError(f"id {int(outside[0])} is out of range for a table of {count} rows")
+        raise OutOfRangeError(f"id {int(outside[0])} is out of range for a table of {count} rows")
     distinct, uses = ids.unique(return_counts=True)
     if len(repeated := distinct[uses > 1]):
-        raise ValueError(f"id {int(repeated[0])} is given more than once")
+        raise InputError(f"id {int(repeated[0])} is given more than once")
     return ids
 
 
@@ -75,7 +78,7 @@ def _require_scales_hold(rows: Tensor, fmt: Format) -> None:
             if peaks.overflow(fmt)
             else f"small as {peaks.least:.3g}"
         )
-        raise ValueError(
+        raise InputError(
             f"this table's {dtype_name(fmt.scale_dtype)} scales cannot hold rows as {size}: "
             "quantize it again, with a wider scale_dtype"
         )
@@ -92,7 +95,7 @@ def _encode_like(table: PackedTable, rows: Tensor, search: bool) -> Tensor:
 def _adaptive_writes(table: AdaptiveTable, ids: Tensor, rows: Tensor, search: bool) -> list[Write]:
     row_bits, slots = table.locate(ids)
     if len(homeless := ids[(row_bits == 0) & rows.any(dim=1)]):
-        raise ValueError(
+        raise InputError(
             f"row {int(homeless[0])} was pruned or all zeros, so the table has no room for it: "
             "quantize the table again"
         )

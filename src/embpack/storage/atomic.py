@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from embpack.errors import AccessError, NotAFileError, NotAFolderError, PathTakenError
 from embpack.texts import FilePath
 
 _LINUX = sys.platform == "linux"
@@ -20,12 +21,12 @@ def check_output(path: FilePath, *, force: bool) -> None:
     """Refuse, before any work is done, a path that is taken or that cannot be written."""
     path = Path(path)
     if not force and path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise FileExistsError(f"{path} already exists; pass --force to replace it")
+        raise PathTakenError(f"{path} already exists; pass --force to replace it")
     folder = next(place for place in (path, *path.absolute().parents) if place.exists())
     if not folder.is_dir() and folder != path:
-        raise NotADirectoryError(f"cannot write {path}: {folder} is a file")
+        raise NotAFolderError(f"cannot write {path}: {folder} is a file")
     if not os.access(folder if folder.is_dir() else folder.parent, os.W_OK):
-        raise PermissionError(f"cannot write {path}: permission denied")
+        raise AccessError(f"cannot write {path}: permission denied")
 
 
 @contextmanager
@@ -61,7 +62,7 @@ def staged_file(path: FilePath) -> Iterator[Path]:
     """
     target = Path(path).resolve()
     if target.is_dir():
-        raise IsADirectoryError(f"{path} is a folder, and a file is to be written")
+        raise NotAFileError(f"{path} is a folder, and a file is to be written")
     check_output(path, force=True)
     with _scratch(target.parent, target.name) as scratch:
         yield scratch / target.name
@@ -79,7 +80,7 @@ def staged_folder(
     """
     target = Path(path).resolve()
     if target.is_file():
-        raise NotADirectoryError(f"{path} is a file, and a folder is to be written")
+        raise NotAFolderError(f"{path} is a file, and a folder is to be written")
     check_output(path, force=force)
     movable = not target.exists() or _can_be_renamed(target)
     with _scratch(target.parent if movable else target, target.name) as scratch:

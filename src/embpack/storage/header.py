@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from embpack.errors import InputError, MissingFileError
 from embpack.storage.atomic import staged_file
 from embpack.texts import FilePath
 
@@ -49,21 +50,21 @@ def read_header(path: FilePath) -> Header:
     """The header, once safetensors has checked it against the file's length."""
     path = Path(path)
     if not path.exists():
-        raise FileNotFoundError(f"no such file: {path}")
+        raise MissingFileError(f"no such file: {path}")
     if not path.is_file():
-        raise ValueError(f"{path} is not a file")
+        raise InputError(f"{path} is not a file")
     with path.open("rb") as file:
         try:
             safe_open(path, "numpy")
         except SafetensorError as error:
-            raise ValueError(f"{path} is truncated, damaged or not safetensors: {error}") from None
+            raise InputError(f"{path} is truncated, damaged or not safetensors: {error}") from None
         length = int.from_bytes(file.read(8), "little")
         fields = json.loads(file.read(length))
     metadata = fields.pop("__metadata__", None) or {}
     entries = {}
     for name, field in fields.items():
         if field["dtype"] not in DTYPES:
-            raise ValueError(f"{path}: tensor {name!r} has the unsupported type {field['dtype']}")
+            raise InputError(f"{path}: tensor {name!r} has the unsupported type {field['dtype']}")
         start, stop = (8 + length + offset for offset in field["data_offsets"])
         entries[name] = Entry(DTYPES[field["dtype"]], tuple(field["shape"]), start, stop)
     return Header(path, metadata, entries)
@@ -105,7 +106,7 @@ def write_tensors(path: FilePath, tensors: Mapping[str, Tensor], metadata: dict[
     separate, storages = {}, set()
     for name, tensor in tensors.items():
         if tensor.is_meta:
-            raise ValueError(f"{name} is on the meta device, so it has no values to save")
+            raise InputError(f"{name} is on the meta device, so it has no values to save")
         storage = tensor.device, tensor.untyped_storage().data_ptr()
         tensor = tensor.detach().contiguous()
         # safetensors refuses tensors that overlap.

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.formats import AnyFormat, dtype_name, format_from_spec
 from embpack.kernels.arguments import FLOAT_DTYPES
 from embpack.nn.base import CODES_KEY, table_from_codes
@@ -30,9 +31,9 @@ def weight_key(module_name: str) -> str:
 
 def check_version(version: object, path: FilePath) -> None:
     if type(version) is not int or version < 1:
-        raise ValueError(f"{path}: the format version is {version!r}, not a whole number from 1")
+        raise InputError(f"{path}: the format version is {version!r}, not a whole number from 1")
     if version > FORMAT_VERSION:
-        raise ValueError(
+        raise InputError(
             f"{path} has format version {version}, which is newer than this embpack reads "
             f"({FORMAT_VERSION}): upgrade embpack"
         )
@@ -78,7 +79,7 @@ def table_file_metadata(
 def _record(fields: dict[str, Any]) -> TableRecord:
     names = fields["names"]
     if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
-        raise ValueError("a table's names must be a list of strings")
+        raise InputError("a table's names must be a list of strings")
     fmt = format_from_spec(json.dumps(fields["format"], separators=(",", ":")))
     return TableRecord(tuple(names), fmt, _RESULT_DTYPES[fields["dtype"]])
 
@@ -87,30 +88,30 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
     contents, records = fields["contents"], tuple(map(_record, fields["tables"]))
     names = [name for record in records for name in record.names]
     if contents not in get_args(Contents):
-        raise ValueError(f"the contents are {contents!r}")
+        raise InputError(f"the contents are {contents!r}")
     if len(set(names)) < len(names):
-        raise ValueError("two tables have the same name")
+        raise InputError("two tables have the same name")
     if contents == "table" and len(names) != 1:
-        raise ValueError(f"a file of one table lists {len(names)}")
+        raise InputError(f"a file of one table lists {len(names)}")
     return Manifest(contents=contents, tables=records, ptq=fields.get("ptq"))
 
 
 def read_manifest(header: Header) -> Manifest:
     if METADATA_KEY not in header.metadata:
-        raise ValueError(f"{header.path} was not saved by embpack: it has no embpack metadata")
+        raise InputError(f"{header.path} was not saved by embpack: it has no embpack metadata")
     damaged = f"{header.path}: the embpack metadata is damaged"
     try:
         fields = json.loads(header.metadata[METADATA_KEY])
         version = fields["version"]
     except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise ValueError(f"{damaged}: {error!r}") from None
+        raise InputError(f"{damaged}: {error!r}") from None
     check_version(version, header.path)
     try:
         return _manifest(fields)
     except ValueError as error:
-        raise ValueError(f"{damaged}: {error}") from None
+        raise InputError(f"{damaged}: {error}") from None
     except (TypeError, KeyError) as error:
-        raise ValueError(f"{damaged}: {error!r}") from None
+        raise InputError(f"{damaged}: {error!r}") from None
 
 
 @dataclass(frozen=True)
@@ -132,13 +133,13 @@ def read_stored(paths: Sequence[FilePath]) -> Stored:
         key = manifest.key_of(record)
         path = next((header.path for header in headers if key in header.entries), None)
         if path is None:
-            raise ValueError(f"{paths[0]}: the metadata lists a table {key!r} that is not stored")
+            raise InputError(f"{paths[0]}: the metadata lists a table {key!r} that is not stored")
         try:
             tables[record.names] = table_from_codes(tensors.pop(key), record.format, record.dtype)
         except ValueError as error:
-            raise ValueError(
+            raise InputError(
                 f"{path}: the bytes of {key!r} disagree with the metadata: {error}"
             ) from None
     if tensors and manifest.contents != "model":
-        raise ValueError(f"{paths[0]}: the metadata has no format for {next(iter(tensors))!r}")
+        raise InputError(f"{paths[0]}: the metadata has no format for {next(iter(tensors))!r}")
     return Stored(manifest, tables, tensors)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embpack.errors import InputError, InputTypeError
 from embpack.nn.base import FORMAT_KEY
-from embpack.ptq.state import describe, described_keys, restore
+from embpack.nn.recipe_state import describe, described_keys, restore
+from embpack.nn.swap import packed_tables, swap_tables
 from embpack.storage.header import write_tensors
 from embpack.storage.manifest import Manifest, Stored, TableRecord, read_stored, weight_key
 from embpack.storage.tables import file_at
-from embpack.surgery import packed_tables, swap_tables
 from embpack.tables import Table
 from embpack.texts import FilePath
 
@@ -42,7 +43,7 @@ def save_module(path: FilePath, module: nn.Module) -> None:
     first_keys: dict[int, str] = {}
     for key, value in state.items():
         if not isinstance(value, Tensor):
-            raise TypeError(f"only tensors can be saved, but {key} is {type(value).__name__}")
+            raise InputTypeError(f"only tensors can be saved, but {key} is {type(value).__name__}")
         first_keys.setdefault(id(value), key)
     tensors = {key: state[key] for key in first_keys.values()}
     write_tensors(file_at(path, MODEL_FILE), tensors, metadata)
@@ -57,7 +58,7 @@ def weight_files(path: FilePath) -> list[Path]:
         names = set(json.loads(index.read_bytes())["weight_map"].values())
         return [Path(path, Path(name).name) for name in sorted(names)]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{index} is damaged: {error!r}") from None
+        raise InputError(f"{index} is damaged: {error!r}") from None
 
 
 def _listed(keys: Collection[str]) -> str:
@@ -75,19 +76,19 @@ def _other_state(skeleton: nn.Module, stored: Stored) -> dict[str, Tensor]:
     table_keys |= described_keys(skeleton)
     slots = {k: v for k, v in skeleton.state_dict(keep_vars=True).items() if k not in table_keys}
     if unexpected := stored.tensors.keys() - slots.keys():
-        raise ValueError(f"the module has no {_listed(unexpected)}")
+        raise InputError(f"the module has no {_listed(unexpected)}")
     state, by_slot = {}, {}
     for key, tensor in stored.tensors.items():
         slot = slots[key]
         if slot.shape != tensor.shape:
-            raise ValueError(f"{key} is {list(tensor.shape)}, but the module's {list(slot.shape)}")
+            raise InputError(f"{key} is {list(tensor.shape)}, but the module's {list(slot.shape)}")
         value = tensor.to(_device_for(slot), copy=True)
         is_parameter = isinstance(slot, nn.Parameter)
         state[key] = nn.Parameter(value, slot.requires_grad) if is_parameter else value
         by_slot[id(slot)] = state[key]
     state = {key: by_slot[id(slot)] for key, slot in slots.items() if id(slot) in by_slot} | state
     if missing := slots.keys() - state.keys():
-        raise ValueError(f"the file has no {_listed(missing)}")
+        raise InputError(f"the file has no {_listed(missing)}")
     return state
 
 
@@ -95,7 +96,7 @@ def load_module(path: FilePath, skeleton: nn.Module) -> None:
     """Fill a float, meta or quantized module from a file. It is unchanged if the two disagree."""
     stored = read_stored(weight_files(path))
     if stored.manifest.contents != "model":
-        raise ValueError(f"{path} holds tables and not a module: load it without into=")
+        raise InputError(f"{path} holds tables and not a module: load it without into=")
     modules = dict(skeleton.named_modules(remove_duplicate=False))
     tables: dict[str, Table] = {}
     for names, table in stored.tables.items():
@@ -106,5 +107,5 @@ def load_module(path: FilePath, skeleton: nn.Module) -> None:
         swap_tables(skeleton, tables)
         restore(skeleton, stored.manifest.ptq)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} does not fit this {type(skeleton).__name__}: {error}") from None
+        raise InputError(f"{path} does not fit this {type(skeleton).__name__}: {error}") from None
     skeleton.load_state_dict(state, strict=False, assign=True)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from embpack.errors import InputError, InputTypeError
 from embpack.storage.header import write_tensors
 from embpack.storage.manifest import SINGLE_TABLE, Manifest, TableRecord, read_stored
 from embpack.tables import Table
@@ -22,11 +23,11 @@ def save_tables(path: FilePath, tables: Table | Mapping[str, Table]) -> None:
     names: dict[Table, list[str]] = {}
     for name, table in named.items():
         if not isinstance(name, str) or not isinstance(table, Table):
-            raise TypeError(
+            raise InputTypeError(
                 f"a dict to save maps names to tables, but {name!r} holds {type(table).__name__}"
             )
         if name == "__metadata__":
-            raise ValueError("safetensors reserves the name __metadata__")
+            raise InputError("safetensors reserves the name __metadata__")
         names.setdefault(table, []).append(name)
     manifest = Manifest(
         contents="table" if isinstance(tables, Table) else "tables",
@@ -40,7 +41,7 @@ def load_tables(path: FilePath) -> Table | dict[str, Table]:
     """What `save_tables` was given, served from the file's pages."""
     stored = read_stored([file_at(path, TABLES_FILE)])
     if stored.manifest.contents == "model":
-        raise ValueError(
+        raise InputError(
             f"{path} holds a module's weights but not its code: build the module, on the meta "
             "device if you like, and pass it as embpack.load(path, into=module)"
         )

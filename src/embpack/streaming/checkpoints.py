@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from embpack.errors import InputError, InputTypeError
 from embpack.streaming.stored import StoredTensor, Tile
 
 METADATA_NAME = ".metadata"
@@ -92,11 +93,11 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder, self.metadata_path = folder, folder / METADATA_NAME
         if self.metadata_path.stat().st_size > MAX_METADATA_BYTES:
-            raise ValueError(f"{self.metadata_path} is over the limit of 256 MiB")
+            raise InputError(f"{self.metadata_path} is over the limit of 256 MiB")
         try:
             self._read_metadata()
         except Exception as error:  # a damaged pickle can raise anything
-            raise ValueError(f"{self.metadata_path} cannot be read: {error!r}") from None
+            raise InputError(f"{self.metadata_path} cannot be read: {error!r}") from None
 
     def _read_metadata(self) -> None:
         metadata = _unpickle(self.metadata_path.read_bytes()).state
@@ -111,7 +112,7 @@ class Checkpoint:
                 continue
             dtype = entry.state["properties"].state[0]
             if not (isinstance(name, str) and isinstance(dtype, torch.dtype)):
-                raise TypeError(f"the entry {name!r} has no name or no type")
+                raise InputTypeError(f"the entry {name!r} has no name or no type")
             self.listing[name] = tuple(torch.Size(entry.state["size"])), dtype
             boxes = [
                 (torch.Size(chunk.state["offsets"]), torch.Size(chunk.state["sizes"]))
@@ -124,24 +125,24 @@ class Checkpoint:
         tiles = []
         for corner, size, place in self._shards[name]:
             if not len(corner) == len(size) == len(shape):
-                raise ValueError(f"{self.metadata_path}: a shard of {name} has the wrong shape")
+                raise InputError(f"{self.metadata_path}: a shard of {name} has the wrong shape")
             tile = self._locate(name, size, place)
             row, column = (*corner, 0)[:2]
             columns = range(column, column + len(tile.columns))
             tiles.append(replace(tile, rows=range(row, row + size[0]), columns=columns))
         stored = StoredTensor(shape=shape, dtype=dtype, tiles=tuple(tiles))
         if not _covered_once(stored):
-            raise ValueError(f"{self.metadata_path}: the shards of {name} overlap or leave gaps")
+            raise InputError(f"{self.metadata_path}: the shards of {name} overlap or leave gaps")
         return stored
 
     def _locate(self, name: str, size: torch.Size, place: dict[str, Any]) -> Tile:
         """Where a shard's values lie. Loading onto the meta device reads only its description."""
         file_name = Path(str(place.get("relative_path")))
         if file_name.is_absolute() or ".." in file_name.parts:
-            raise ValueError(f"{self.metadata_path} points outside its folder, to {file_name}")
+            raise InputError(f"{self.metadata_path} points outside its folder, to {file_name}")
         path, dtype = self.folder / file_name, self.listing[name][1]
         if place.get("transform_descriptors"):
-            raise ValueError(f"{path} is compressed or encoded; save it without extensions")
+            raise InputError(f"{path} is compressed or encoded; save it without extensions")
         with path.open("rb") as file:
             try:
                 window: Any = _Window(file, place["offset"], place["length"])
@@ -149,12 +150,12 @@ class Checkpoint:
                 inner = shard.untyped_storage()._checkpoint_offset
                 start = place["offset"] + inner + shard.storage_offset() * dtype.itemsize
             except Exception as error:  # as above
-                raise ValueError(
+                raise InputError(
                     f"{path}: a shard of {name} is truncated, damaged or not in torch.save's "
                     f"format ({type(error).__name__})"
                 ) from None
         if shard.shape != size or shard.dtype != dtype:
-            raise ValueError(f"{path}: a shard of {name} disagrees with {METADATA_NAME}")
+            raise InputError(f"{path}: a shard of {name} disagrees with {METADATA_NAME}")
         columns, strides = range((*size, 1)[1]), (shard.stride(0), shard.stride(-1))
         return Tile(path=path, start=start, rows=range(size[0]), columns=columns, strides=strides)
 

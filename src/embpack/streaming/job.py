@@ -9,6 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.formats import AnyFormat, Format, format_from_spec
 from embpack.formats.adaptive import BLOCK_ROWS
 from embpack.quantizers import Settings
@@ -75,7 +76,7 @@ class TableJob(ABC):
             try:
                 return work()
             except ValueError as error:
-                raise ValueError(f"{self.label}: {error}") from None
+                raise InputError(f"{self.label}: {error}") from None
 
         return Step(f"{self.key}-{name}", labelled, weight)
 

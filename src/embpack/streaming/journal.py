@@ -12,6 +12,8 @@ from typing import Any
 from safetensors.torch import load, save
 from torch import Tensor
 
+from embpack.errors import InputError, PathTakenError
+
 Result = dict[str, Tensor]
 Progress = Callable[[str, int, int], None]  # a pass's name, the work done, and all of its work
 
@@ -63,7 +65,7 @@ class Journal:
                     self._create(job)
         with self.team.together():
             if changes := self.changes(job):
-                raise ValueError(
+                raise InputError(
                     f"cannot resume the run in {self.folder}: {'; '.join(changes)}. "
                     "To start again, delete that folder or pass --force"
                 )
@@ -71,7 +73,7 @@ class Journal:
     def _create(self, job: dict[str, Any]) -> None:
         self.folder.mkdir(exist_ok=True)
         if any(path.suffix != ".draft" for path in self.folder.iterdir()):
-            raise FileExistsError(f"{self.folder} is in the way, and is not an unfinished run")
+            raise PathTakenError(f"{self.folder} is in the way, and is not an unfinished run")
         _write_whole(self._job_path, json.dumps(job).encode())
 
     def changes(self, job: dict[str, Any]) -> list[str]:

@@ -11,6 +11,8 @@ import torch
 
 import embpack
 from embpack import storage
+from embpack.errors import InputError
+from embpack.model.report import QuantizedEntry, Report, SkippedEntry
 from embpack.quantizers import Settings
 from embpack.streaming.adaptive import AdaptiveJob
 from embpack.streaming.job import PackedJob, TableJob
@@ -19,7 +21,6 @@ from embpack.streaming.output import Output
 from embpack.streaming.sources import Source, choose_tables, match_counts, open_source
 from embpack.streaming.stored import StoredTensor
 from embpack.streaming.workspace import CREATE_STEP, DRAFT_NAME, output_file, workspace
-from embpack.surgery.report import QuantizedEntry, Report, SkippedEntry
 from embpack.tables import make_table
 
 # The error is measured on this many runs of rows, spread over a table.
@@ -38,7 +39,7 @@ class Request:
 
     def __post_init__(self) -> None:
         if self.settings.method == "calibrated":
-            raise ValueError('method "calibrated" needs a model to run, and a file holds no model')
+            raise InputError('method "calibrated" needs a model to run, and a file holds no model')
         self.settings.check_importance(given=self.importance is not None)
 
 
@@ -52,7 +53,7 @@ def stream_tables(request: Request, team: Team, progress: Progress | None = None
         inputs = _files_of([*weights.values(), *counts.values()])
         file = output_file(request.output)
         if file in inputs:
-            raise ValueError(f"{file} is an input, and quantizing would replace it")
+            raise InputError(f"{file} is an input, and quantizing would replace it")
         description = _describe(request, weights, inputs)
     with workspace(file, description, team, progress, force=request.force) as journal:
         jobs = {}
@@ -68,7 +69,7 @@ def stream_tables(request: Request, team: Team, progress: Progress | None = None
         _write(jobs, journal, single=source.unnamed)
         with team.together():
             if changes := journal.changes(_describe(request, weights, inputs)):
-                raise ValueError(f"an input changed while it was read: {'; '.join(changes)}")
+                raise InputError(f"an input changed while it was read: {'; '.join(changes)}")
             report = _report(source, jobs)
     return report
 

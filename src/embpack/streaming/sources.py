@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from embpack import storage
+from embpack.errors import InputError, MissingFileError
 from embpack.formats import dtype_name
+from embpack.model.finding import LEAST_WEIGHTS
 from embpack.storage.manifest import SINGLE_TABLE
 from embpack.streaming.checkpoints import METADATA_NAME, Checkpoint
 from embpack.streaming.stored import StoredTensor, in_one_piece
-from embpack.surgery.finding import LEAST_WEIGHTS
 
 SUFFIXES = (".safetensors", ".npy")
 _NAMES_SHOWN = 8
@@ -47,14 +48,14 @@ def is_source(path: Path) -> bool:
 def open_source(path: Path) -> Source:
     """Reads the description of what is there, and none of the values."""
     if not path.exists():
-        raise FileNotFoundError(f"there is no {path}")
+        raise MissingFileError(f"there is no {path}")
     if not is_source(path):
-        raise ValueError(
+        raise InputError(
             f"{path} is neither .safetensors, .npy nor a torch.distributed.checkpoint folder"
         )
     if path.is_dir():
         if not (path / METADATA_NAME).is_file():
-            raise FileNotFoundError(
+            raise MissingFileError(
                 f"{path} has no {METADATA_NAME}: the checkpoint is unfinished, or was copied "
                 "without its hidden files"
             )
@@ -76,7 +77,7 @@ def _open_npy(path: Path) -> Source:
         array = np.lib.format.open_memmap(path, mode="r")
         dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
     except Exception as error:  # numpy's parser lets those of its tokenizer through
-        raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
+        raise InputError(f"{path} is not a whole .npy file of numbers: {error}") from None
     shape, start, by_column = array.shape, array.offset, not array.flags.c_contiguous
     return Source(
         path,
@@ -100,7 +101,7 @@ def choose_tables(source: Source, only: Sequence[str], skip: Sequence[str]) -> l
     }
     for glob in (*only, *skip):
         if not any(_matches(name, [glob]) for name in matrices):
-            raise ValueError(
+            raise InputError(
                 f"{glob!r} matches no float matrix; {source.path} holds {source.describe()}"
             )
     least = 1 if only or len(source.listing) == 1 else LEAST_WEIGHTS
@@ -110,7 +111,7 @@ def choose_tables(source: Source, only: Sequence[str], skip: Sequence[str]) -> l
         if weights >= least and _matches(name, only or ["*"]) and not _matches(name, skip)
     ]
     if not chosen:
-        raise ValueError(
+        raise InputError(
             f"found no table in {source.path}, which holds {source.describe()}. A table "
             f"is a float matrix, of {LEAST_WEIGHTS:,} weights or more unless --only names it"
         )
@@ -121,7 +122,7 @@ def match_counts(path: Path, tables: Mapping[str, StoredTensor]) -> dict[str, St
     """Each table's access counts: a .npy vector for a lone table, or vectors under their names."""
     source = open_source(path)
     if source.unnamed and len(tables) > 1:
-        raise ValueError(
+        raise InputError(
             f"{path} has counts for one table, but there are {len(tables)}: pick one with --only, "
             "or give a .safetensors file with counts under each table's name"
         )
@@ -132,10 +133,10 @@ def match_counts(path: Path, tables: Mapping[str, StoredTensor]) -> dict[str, St
             keys = list(source.listing)
         key = next((key for key in keys if key in source.listing), None)
         if key is None:
-            raise ValueError(f"{path} has no counts for {name}; it holds {source.describe()}")
+            raise InputError(f"{path} has no counts for {name}; it holds {source.describe()}")
         shape, dtype = source.listing[key]
         if shape not in ((table.rows,), (table.rows, 1)) or dtype.is_complex:
-            raise ValueError(
+            raise InputError(
                 f"{path}: the counts for {name} must be one number for each of its {table.rows:,} "
                 f"rows, got {dtype_name(dtype)} {list(shape)}"
             )
@@ -148,7 +149,7 @@ def read_counts(path: Path) -> Tensor | dict[str, Tensor]:
     source, counts = open_source(path), {}
     for name, (shape, dtype) in source.listing.items():
         if len(shape) != 1 or not shape[0] or dtype.is_complex:
-            raise ValueError(f"{path} must hold vectors of counts, but holds {source.describe()}")
+            raise InputError(f"{path} must hold vectors of counts, but holds {source.describe()}")
         counts[name.removesuffix(".weight")] = (
             source.open(name).read(range(shape[0]))[:, 0].double()
         )

@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
+
 _CHUNK_VALUES = 1 << 20  # small enough that a chunk and its copies stay in the cache
 
 
@@ -51,7 +53,7 @@ class StoredTensor:
         for tile in self.tiles:
             end = tile.start + tile.extent(len(tile.rows)) * self.dtype.itemsize
             if end > (size := tile.path.stat().st_size):
-                raise ValueError(
+                raise InputError(
                     f"{tile.path} is truncated: it has {size:,} bytes, and a tensor of shape "
                     f"{list(self.shape)} ends at byte {end:,}"
                 )

@@ -8,6 +8,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from embpack import storage
+from embpack.errors import InputError, PathTakenError
 from embpack.streaming.journal import Journal, Progress, Team
 
 DRAFT_NAME = "tables.unfinished"
@@ -18,7 +19,7 @@ def output_file(output: Path) -> Path:
     if output.suffix.lower() == ".safetensors" and not output.is_dir():
         return output.resolve()
     if (output / "config.json").exists():
-        raise ValueError(
+        raise InputError(
             f"{output} holds a model, which would hide the tables: name another folder, or a "
             ".safetensors file"
         )
@@ -34,7 +35,7 @@ def _exclusive(file: Path) -> Iterator[None]:
     try:
         held = FileLock(path).acquire(timeout=0)
     except Timeout:
-        raise FileExistsError(f"another process is writing {file}") from None
+        raise PathTakenError(f"another process is writing {file}") from None
     try:
         with held:
             yield

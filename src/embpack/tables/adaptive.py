@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.formats import TIER_BITS, AdaptiveFormat, Transform
 from embpack.tables.base import Table
 from embpack.tables.packed import PackedTable
@@ -57,4 +58,4 @@ class AdaptiveTable(Table):
         super().check()
         self.format.check_map(self.data)
         if not torch.stack(self.transform).isfinite().all():
-            raise ValueError("the transform holds NaN or infinity")
+            raise InputError("the transform holds NaN or infinity")

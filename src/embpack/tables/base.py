@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 
 from embpack import kernels
+from embpack.errors import InputError, InputTypeError
 from embpack.formats import AnyFormat
 
 
 def _require_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor | torch.fx.Proxy):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+        raise InputTypeError(f"{name} must be a tensor, got {type(value).__name__}")
 
 
 def _refuse_max_norm(max_norm: float | None) -> None:
     if max_norm is not None:
-        raise ValueError("max_norm rewrites rows in place; renormalize them before quantizing")
+        raise InputError("max_norm rewrites rows in place; renormalize them before quantizing")
 
 
 class Table:
@@ -122,7 +123,7 @@ class Table:
         weights = per_sample_weights
         if ids.dim() == 2 and offsets is None:
             if weights is not None and weights.shape != ids.shape:
-                raise ValueError(
+                raise InputError(
                     f"per_sample_weights must have the ids' shape {list(ids.shape)}, "
                     f"got {list(weights.shape)}"
                 )
@@ -130,7 +131,7 @@ class Table:
             ids, include_last_offset = ids.reshape(-1), False
             weights = None if weights is None else weights.reshape(-1)
         elif ids.dim() != 1 or offsets is None:
-            raise ValueError(
+            raise InputError(
                 f"a bag takes 1-D ids with offsets or 2-D ids without, got {ids.dim()}-D ids "
                 + ("without offsets" if offsets is None else "with offsets")
             )
@@ -159,7 +160,7 @@ class Table:
             return -1
         count = self.rows if row_map is None else row_map.shape[0]
         if not -count <= padding_idx < count:
-            raise ValueError(f"padding_idx {padding_idx} is out of range for {count} rows")
+            raise InputError(f"padding_idx {padding_idx} is out of range for {count} rows")
         return padding_idx % count
 
     def __repr__(self) -> str:

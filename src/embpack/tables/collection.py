@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from embpack import kernels
+from embpack.errors import InputError, InputTypeError
 from embpack.kernels.arguments import MODES
 from embpack.tables.base import Table
 
@@ -13,10 +14,10 @@ from embpack.tables.base import Table
 def _modes_in_order(names: list[str], mode: str | Mapping[str, str]) -> tuple[str, ...]:
     modes = dict.fromkeys(names, mode) if isinstance(mode, str) else mode
     if set(modes) != set(names):
-        raise ValueError(f"mode must name exactly the features {names}, got {list(modes)}")
+        raise InputError(f"mode must name exactly the features {names}, got {list(modes)}")
     for name in names:
         if modes[name] not in MODES:
-            raise ValueError(
+            raise InputError(
                 f"the mode of {name!r} must be one of {', '.join(MODES)}, got {modes[name]!r}"
             )
     return tuple(modes[name] for name in names)
@@ -40,14 +41,18 @@ class TableCollection:
         dtype: torch.dtype = torch.float32,
     ):
         if not isinstance(tables, Mapping):
-            raise TypeError(f"tables must map feature names to tables, got {type(tables).__name__}")
+            raise InputTypeError(
+                f"tables must map feature names to tables, got {type(tables).__name__}"
+            )
         if not tables:
-            raise ValueError("a collection needs at least one feature")
+            raise InputError("a collection needs at least one feature")
         for name, table in tables.items():
             if not isinstance(table, Table):
-                raise TypeError(f"{name!r} must be a quantized table, got {type(table).__name__}")
+                raise InputTypeError(
+                    f"{name!r} must be a quantized table, got {type(table).__name__}"
+                )
         if len(devices := {str(table.device) for table in tables.values()}) > 1:
-            raise ValueError(f"the tables must be on one device, got {sorted(devices)}")
+            raise InputError(f"the tables must be on one device, got {sorted(devices)}")
         self.names = tuple(tables)
         self.tables = tuple(tables.values())
         self.modes = _modes_in_order(list(tables), mode)
@@ -67,7 +72,7 @@ class TableCollection:
         """
         if not (isinstance(ids, Tensor) and isinstance(offsets, Tensor)):
             kinds = f"{type(ids).__name__} and {type(offsets).__name__}"
-            raise TypeError(f"ids and offsets must be tensors, got {kinds}")
+            raise InputTypeError(f"ids and offsets must be tensors, got {kinds}")
         return kernels.many_bags(
             self._datas, self._specs, self.modes, ids, offsets, per_sample_weights, self.dtype
         )

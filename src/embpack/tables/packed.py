@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.formats import Format, dtype_name
 from embpack.formats.packing import Parts, pack_rows, unpack_rows
 from embpack.formats.targets import FUSED_RULES
@@ -33,11 +34,11 @@ class PackedTable(Table):
             return self.data
         bits = fmt.bits if fmt.bits in FUSED_SCALE_DTYPES else 4
         if fmt.width * bits % 8:
-            raise ValueError(
+            raise InputError(
                 f"PyTorch's fused rows need codes that fill whole bytes, and width {fmt.width} at "
                 f"{bits} bits does not: pad the width to a multiple of {8 // bits}, or use bits=8"
             )
-        raise ValueError(
+        raise InputError(
             f"PyTorch's fused rows cannot hold {fmt}: quantize with bits={bits}, "
             f'group_size="row", grid="offset", scale_dtype={FUSED_SCALE_DTYPES[bits]}'
         )
@@ -46,11 +47,11 @@ class PackedTable(Table):
 def from_fused(rows: Tensor, *, bits: int) -> PackedTable:
     """Wrap the result of PyTorch's `embedding_bag_{byte,4bit,2bit}_prepack`, with no copy."""
     if bits not in FUSED_SCALE_DTYPES:
-        raise ValueError(f"PyTorch's fused rows have 8, 4 or 2 bits, got bits={bits!r}")
+        raise InputError(f"PyTorch's fused rows have 8, 4 or 2 bits, got bits={bits!r}")
     scale_dtype = FUSED_SCALE_DTYPES[bits]
     tail = 2 * scale_dtype.itemsize
     if rows.dtype != torch.uint8 or rows.dim() != 2 or rows.shape[1] <= tail:
-        raise ValueError(
+        raise InputError(
             f"fused {bits}-bit rows are 2-D uint8, with more than {tail} bytes a row; "
             f"got {dtype_name(rows.dtype)} {list(rows.shape)}"
         )

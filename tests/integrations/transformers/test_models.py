@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import embpack
 from embpack.nn import QuantizedLinear
-from embpack.ptq.state import RECIPE_ATTRIBUTE
+from embpack.nn.recipe_state import RECIPE_ATTRIBUTE
+from embpack.nn.swap import packed_tables
 from embpack.storage import read_header
-from embpack.surgery import packed_tables
 
 ROWS, WIDTH = 400, 64
 BODY = {

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from embpack.errors import InputError, MissingFileError
 from embpack.extras import require
 from embpack.texts import FilePath
 
@@ -47,7 +48,7 @@ def _cause(error: BaseException) -> str:
 
 def _manager(specs: Sequence[Spec], include_path: FilePath | None) -> Any:
     if include_path is not None and not Path(include_path).is_dir():
-        raise FileNotFoundError(f"--include-path must be a folder of task files: {include_path}")
+        raise MissingFileError(f"--include-path must be a folder of task files: {include_path}")
     tasks: Any = require("lm_eval.tasks", "lm-eval")
     folder = include_path and str(include_path)
     names = [spec for spec in specs if isinstance(spec, str) and not Path(spec).is_file()]
@@ -61,7 +62,7 @@ def _manager(specs: Sequence[Spec], include_path: FilePath | None) -> Any:
     for name in set(names) - set(manager.all_tasks):
         close = difflib.get_close_matches(name, manager.all_tasks)
         hint = f"did you mean {' or '.join(close)}?" if close else "`lm-eval ls tasks` lists them"
-        raise ValueError(f"unknown task {name!r}; {hint}")
+        raise InputError(f"unknown task {name!r}; {hint}")
     return manager
 
 

@@ -9,6 +9,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from embpack.errors import InputError
 from embpack.evaluation.generation import generate, stop_ids
 from embpack.evaluation.run import BLOCK, Run
 from embpack.evaluation.runners import LogitsRunner
@@ -61,7 +62,7 @@ class RunnerLM(TemplateLM):
     def _score(self, context: list[int], answer: list[int]) -> tuple[float, bool]:
         """The answer's log-likelihood, and whether greedy decoding gives it."""
         if len(answer) > self._length:
-            raise ValueError(
+            raise InputError(
                 f"a task's answer has {len(answer)} tokens, more than the {self._length} that fit "
                 "(--max-seq-len)"
             )
@@ -87,7 +88,7 @@ class RunnerLM(TemplateLM):
         settings = normalize_gen_kwargs(settings, DEFAULT_NEW_TOKENS)
         count, until = settings["max_gen_toks"], settings["until"]
         if count >= self._length:
-            raise ValueError(
+            raise InputError(
                 f"the task generates {count} tokens, which leaves no room for its prompt in "
                 f"{self._length} (--max-seq-len)"
             )

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embpack.errors import InputError
 from embpack.evaluation.heldout import PASSAGES
 from embpack.evaluation.registry import Figures, register_method
 from embpack.evaluation.run import Run
 from embpack.evaluation.runners import InfillRunner, LogitsRunner, VectorRunner
 from embpack.nn import QuantizedModule
+from embpack.nn.activations import map_input
 from embpack.ptq import wrappers_of
-from embpack.ptq.activations import map_input
 from embpack.ptq.folding import folded_scales
 
 _PASSAGES = 4
@@ -68,7 +69,7 @@ def _watching(model: nn.Module, reference: nn.Module) -> Iterator[dict[str, _Lay
         if name in floats and (name in simulated or isinstance(module, QuantizedModule))
     }
     if not layers or model is reference:
-        raise ValueError("method layers found no quantized layer that the reference has in float")
+        raise InputError("method layers found no quantized layer that the reference has in float")
     with ExitStack() as stack, torch.no_grad():
         for name, layer in layers.items():
             stack.enter_context(layer.module.register_forward_hook(layer.keep))
@@ -107,7 +108,7 @@ def layers(run: Run) -> Figures:
     """`sqnr_db` is on the reference's input; `accumulated_sqnr_db` has all earlier errors too."""
     model, reference = (getattr(runner, "model", None) for runner in run.runners)
     if not (isinstance(model, nn.Module) and isinstance(reference, nn.Module)):
-        raise ValueError("method layers looks inside PyTorch models, and not inside exported files")
+        raise InputError("method layers looks inside PyTorch models, and not inside exported files")
     with _watching(model, reference) as watched:
         for text in PASSAGES[:_PASSAGES] if run.options.prompt is None else [run.options.prompt]:
             _drive(run, text)

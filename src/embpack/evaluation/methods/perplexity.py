@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from embpack.errors import InputError
 from embpack.evaluation.divergence import Divergence
 from embpack.evaluation.options import Options
 from embpack.evaluation.registry import Figures, register_method
@@ -17,7 +18,7 @@ from embpack.texts import FilePath, check_text, read_chunks
 
 def _check(options: Options) -> FilePath:
     if options.text is None:
-        raise ValueError("method perplexity needs a text file: --text FILE")
+        raise InputError("method perplexity needs a text file: --text FILE")
     check_text(options.text)
     return options.text
 
@@ -34,7 +35,7 @@ def perplexity(run: Run) -> Figures:
         tokens += losses.shape[1]
         run.progress(f"perplexity {float((sums[0] / tokens).exp()):.2f} after {tokens:,} tokens")
     if tokens == 0:
-        raise ValueError(f"{run.options.text} is too short: perplexity needs two tokens or more")
+        raise InputError(f"{run.options.text} is too short: perplexity needs two tokens or more")
     perplexities = (sums / tokens).exp()
     figures: Figures = {"perplexity": float(perplexities[0]), "reference": None, "tokens": tokens}
     if run.reference is None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.evaluation.divergence import Divergence
 from embpack.evaluation.heldout import PASSAGES
 from embpack.evaluation.registry import Figures, register_method
@@ -19,7 +20,7 @@ def sqnr(run: Run) -> Figures:
     for ours, theirs in blocks:
         divergence.add(ours, theirs)
     if divergence.positions == 0:
-        raise ValueError("the prompt is too short to hide any of its tokens")
+        raise InputError("the prompt is too short to hide any of its tokens")
     return {
         "sqnr_db": divergence.sqnr_db,
         "kl": divergence.kl,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from embpack.errors import InputError
 from embpack.evaluation.harness.loading import load_tasks
 from embpack.evaluation.options import Options
 from embpack.evaluation.registry import Figures, register_method
@@ -14,7 +15,7 @@ BOOTSTRAP_ITERATIONS = 1000
 
 def _load(options: Options) -> Any:
     if not options.tasks:
-        raise ValueError("method tasks needs the names of some: --tasks wikitext")
+        raise InputError("method tasks needs the names of some: --tasks wikitext")
     loaded = load_tasks(options.tasks, options.include_path)
     for task in loaded["tasks"].values():
         own = task.get_config("num_fewshot")

@@ -1,11 +1,16 @@
 """The report's plot of size against loss, for a size search."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from embpack.evaluation.report.markup import Markup, note, section, table, tag
-from embpack.evaluation.sizing import Search
 from embpack.sizes import format_bytes
+
+if TYPE_CHECKING:
+    from embpack.sizing import Search
 
 WIDTH, HEIGHT = 800, 320
 LEFT, RIGHT, TOP, BOTTOM = 70, 20, 15, 50

@@ -1,22 +1,27 @@
 """Puts the report's sections together, and writes the file."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 import embpack
+from embpack.errors import InputError
 from embpack.evaluation.gates import Verdict
 from embpack.evaluation.report.curve import curve_section
 from embpack.evaluation.report.damage import damage_section
 from embpack.evaluation.report.markup import Markup, join, note, section, tag
 from embpack.evaluation.report.sizes import bytes_by_part, bytes_section, tiers_section
-from embpack.evaluation.sizing import Search
 from embpack.evaluation.wording import describe
 from embpack.sizes import format_bytes
 from embpack.storage import check_output, staged_file
+
+if TYPE_CHECKING:
+    from embpack.sizing import Search
 
 Results = Mapping[str, Mapping[str, Any]]
 
@@ -38,7 +43,7 @@ _HEADLINES = (
 def check_report_path(path: Path) -> None:
     """Refuse, before the slow work, a path that cannot or should not take a page."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise ValueError(f"--report takes the name of a file that ends in .html, got {path}")
+        raise InputError(f"--report takes the name of a file that ends in .html, got {path}")
     check_output(path, force=True)
 
 

@@ -9,8 +9,8 @@ from torch import nn
 from embpack.evaluation.report.markup import Markup, bar, join, note, section, table, tag
 from embpack.integrations.transformers.structure import outermost_models, token_tables
 from embpack.nn import QuantizedModule, module_kind
+from embpack.nn.swap import packed_tables
 from embpack.sizes import format_bytes
-from embpack.surgery import packed_tables
 from embpack.tables import AdaptiveTable, PackedTable, Table
 
 PARTS = ("Embedding tables and head", "Attention", "Feed-forward", "Everything else")

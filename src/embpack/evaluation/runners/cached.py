@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError, OutOfRangeError
+
 
 class CachedRunner(ABC):
     """A LogitsRunner over a runtime that takes at most `block` tokens a step.
@@ -35,13 +37,13 @@ class CachedRunner(ABC):
 
     def _check(self, ids: Tensor) -> None:
         if ids.dim() != 1 or len(ids) == 0:
-            raise ValueError(f"feed takes one or more ids in one dimension, got {list(ids.shape)}")
+            raise InputError(f"feed takes one or more ids in one dimension, got {list(ids.shape)}")
         length = self._position + len(ids)
         if length > self.max_seq_len:
-            raise ValueError(f"{length} tokens do not fit a KV cache of {self.max_seq_len}")
+            raise InputError(f"{length} tokens do not fit a KV cache of {self.max_seq_len}")
         outside = ids[(ids < 0) | (ids >= self.vocab_size)]
         if len(outside):
-            raise IndexError(
+            raise OutOfRangeError(
                 f"token id {int(outside[0])} is out of range for a vocabulary of "
                 f"{self.vocab_size}: is the tokenizer this model's?"
             )

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embpack.errors import InputError, InputTypeError
 from embpack.evaluation.runners.cached import CachedRunner
 
 PREFILL_BLOCK = 256
@@ -32,7 +33,7 @@ class CausalRunner(CachedRunner):
             if mode == "kv":  # every step attends over the whole cache, however empty
                 max_seq_len = min(max_seq_len, DEFAULT_SEQ_LEN)
         if limit and max_seq_len > limit:
-            raise ValueError(f"max_seq_len {max_seq_len} exceeds the model's {limit} positions")
+            raise InputError(f"max_seq_len {max_seq_len} exceeds the model's {limit} positions")
         super().__init__(
             max_seq_len=max_seq_len,
             vocab_size=model.config.get_text_config().vocab_size,
@@ -50,7 +51,7 @@ class CausalRunner(CachedRunner):
         output = self.model(input_ids=ids[None].to(self._device), cache=self._cache, use_cache=True)
         self._cache = getattr(output, "cache", None)
         if self._cache is None:
-            raise ValueError(f"{type(self.model).__name__} keeps no KV cache")
+            raise InputError(f"{type(self.model).__name__} keeps no KV cache")
         return output.logits[0].cpu()
 
     def _empty_cache(self) -> Any:
@@ -78,7 +79,7 @@ class PlainRunner(CachedRunner):
         output = self.model(self._ids[None].to(self._device))
         logits = getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.shape[:-1] != (1, len(self._ids)):
-            raise TypeError(
+            raise InputTypeError(
                 f"{type(self.model).__name__} does not map [1, n] ids to [1, n, vocab] logits: "
                 "pass a runner for it instead"
             )

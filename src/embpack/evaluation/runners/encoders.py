@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.evaluation.runners.causal import DEFAULT_SEQ_LEN, device_of, position_limit
 
 BATCH = 32
@@ -60,7 +61,7 @@ class EncoderRunner:
     def _encode(self, text: str, *, truncate: bool) -> Tensor:
         ids = self._tokenizer(text, truncation=truncate, max_length=self._length)["input_ids"]
         if len(ids) > self._length:
-            raise ValueError(f"the prompt has {len(ids)} tokens; the model takes {self._length}")
+            raise InputError(f"the prompt has {len(ids)} tokens; the model takes {self._length}")
         return torch.tensor(ids, device=self._device)
 
 
@@ -84,7 +85,7 @@ class MaskedRunner(EncoderRunner):
         ids = self._encode(prompt, truncate=False)
         hidden = ids == self._tokenizer.mask_token_id
         if not hidden.any():
-            raise ValueError(f"a masked language model needs {mask} in the prompt")
+            raise InputError(f"a masked language model needs {mask} in the prompt")
         filled = torch.where(hidden, self.model(input_ids=ids[None]).logits[0].argmax(-1), ids)
         return prompt, self._tokenizer.decode(filled, skip_special_tokens=True)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError, OutOfRangeError
 from embpack.evaluation.runners.cached import CachedRunner
 from embpack.evaluation.runners.protocols import Subject
 from embpack.exporters.executorch.runtime import load_runtime
@@ -21,11 +22,11 @@ class _Program:
             self._program = load_runtime().Runtime.get().load_program(path)
             self._program.load_method("forward")
         except (RuntimeError, KeyError) as error:
-            raise ValueError(f"ExecuTorch cannot load {path}: {error}") from None
+            raise InputError(f"ExecuTorch cannot load {path}: {error}") from None
 
     def run(self, method: str, *inputs: Tensor) -> Any:
         if method not in self._program.method_names:
-            raise ValueError(f"{self._path} has no method {method}: embpack did not export it")
+            raise InputError(f"{self._path} has no method {method}: embpack did not export it")
         return self._program.load_method(method).execute([x.contiguous() for x in inputs])[0]
 
 
@@ -58,7 +59,9 @@ class ExecuTorchEncoder:
 
     def _pool(self, ids: Tensor) -> Tensor:
         if ids.max() >= self._rows:  # the 4-bit and 2-bit kernels would read past the table
-            raise IndexError(f"token id {int(ids.max())} is out of range for {self._rows} rows")
+            raise OutOfRangeError(
+                f"token id {int(ids.max())} is out of range for {self._rows} rows"
+            )
         return self._program.run("forward", ids, torch.ones_like(ids))
 
 
@@ -68,5 +71,5 @@ def open_program(path: Path) -> Subject:
     if manifest.kind == "causal":
         return Subject(ExecuTorchRunner(path), tokenizer, manifest.source)
     if tokenizer is None:
-        raise ValueError(f"{path} was exported without its tokenizer: pass tokenizer= to export")
+        raise InputError(f"{path} was exported without its tokenizer: pass tokenizer= to export")
     return Subject(ExecuTorchEncoder(path, tokenizer), tokenizer, manifest.source)

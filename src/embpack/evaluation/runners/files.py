@@ -3,6 +3,7 @@
 from pathlib import Path
 from pkgutil import resolve_name
 
+from embpack.errors import MissingFileError
 from embpack.evaluation.runners.protocols import Subject
 
 # Suffix -> "module:function". The function takes the file's Path and returns a Subject.
@@ -18,5 +19,5 @@ def is_exported(path: Path) -> bool:
 
 def open_exported(path: Path) -> Subject:
     if not path.exists():
-        raise FileNotFoundError(f"no such file: {path}")
+        raise MissingFileError(f"no such file: {path}")
     return resolve_name(FILE_RUNNERS[path.suffix.lower()])(path)

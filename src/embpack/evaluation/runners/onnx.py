@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.evaluation.runners.cached import CachedRunner
 from embpack.evaluation.runners.causal import PREFILL_BLOCK
 from embpack.evaluation.runners.encoders import BATCH
@@ -98,7 +99,7 @@ def _cpu_session(path: Path) -> Any:
     try:
         return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # ONNX Runtime's errors have no narrower base
-        raise ValueError(f"ONNX Runtime cannot load {path}: {error}") from error
+        raise InputError(f"ONNX Runtime cannot load {path}: {error}") from error
 
 
 def open_onnx(path: Path) -> Subject:
@@ -106,7 +107,7 @@ def open_onnx(path: Path) -> Subject:
     manifest = read_manifest(path)
     tokenizer = load_tokenizer(str(companion_folder(path)))
     if manifest.kind == "encoder" and tokenizer is None:
-        raise ValueError(f"{path} was exported without tokenizer=, which an encoder needs here")
+        raise InputError(f"{path} was exported without tokenizer=, which an encoder needs here")
     runner: Runner
     length, causal = manifest.details["max_seq_len"], manifest.kind == "causal"
     if manifest.target == "qnn":

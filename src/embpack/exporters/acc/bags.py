@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from embpack.errors import InputError
 from embpack.exporters.acc.schema import BAG_TARGETS, ROWWISE, TARGETS
 from embpack.exporters.graph import BAG, LOOKUP, MANY_BAGS
 from embpack.formats import format_from_spec
@@ -77,7 +78,7 @@ def _bag(
 ) -> Tensor:
     """The rowwise operators only sum: padding becomes a weight of 0, and a mean a division."""
     if mode == "max":
-        raise ValueError('the rowwise operators only sum, so mode="max" needs --target onnx')
+        raise InputError('the rowwise operators only sum, so mode="max" needs --target onnx')
     counted = torch.ones_like(ids) if padding_idx < 0 else (ids != padding_idx).long()
     if padding_idx >= 0:
         weights = counted.float() if weights is None else weights * counted

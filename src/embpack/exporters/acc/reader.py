@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from embpack.errors import InputError, InputTypeError
 from embpack.exporters.acc import schema
 from embpack.tables import from_fused
 
@@ -34,7 +35,7 @@ def _argument(value: Any, defined: Container[str]) -> Any:
         return [_argument(item, defined) for item in value]
     if isinstance(value, dict):
         if value["name"] not in defined:
-            raise ValueError(f"node {value['name']!r} is used before it is defined")
+            raise InputError(f"node {value['name']!r} is used before it is defined")
         return _Reference(value["name"])
     return schema.LITERALS.get(value, value) if isinstance(value, str) else value
 
@@ -52,7 +53,7 @@ class AccGraph:
             self._add(node, weights, defined)
             defined.add(node["name"])
         if last["op_code"] != "output":
-            raise ValueError("the last node is not the output")
+            raise InputError("the last node is not the output")
         self._output = _argument(last["args"][0], defined)
 
     def _add(self, node: dict[str, Any], weights: dict[str, Tensor], defined: set[str]) -> None:
@@ -62,9 +63,9 @@ class AccGraph:
         elif kind == "get_attr":
             self._constants[name] = weights[target]
         elif kind != "call_function" or target not in schema.TARGETS:
-            raise ValueError(f"{kind!r} of {target!r} is not among the operators of an acc graph")
+            raise InputError(f"{kind!r} of {target!r} is not among the operators of an acc graph")
         elif target in schema.BAG_TARGETS.values() and node["args"]:
-            raise ValueError(f"{target} takes keywords only")
+            raise InputError(f"{target} takes keywords only")
         else:
             kwargs = {key: _argument(value, defined) for key, value in node["kwargs"].items()}
             self._steps.append(_Step(name, target, _argument(node["args"], defined), kwargs))
@@ -73,7 +74,7 @@ class AccGraph:
     def __call__(self, *inputs: Any) -> Any:
         flat = tree_leaves(inputs)
         if len(flat) != len(self.inputs):
-            raise TypeError(f"the graph takes the inputs {self.inputs}, got {len(flat)}")
+            raise InputTypeError(f"the graph takes the inputs {self.inputs}, got {len(flat)}")
         values = self._constants | dict(zip(self.inputs, flat, strict=True))
 
         def resolve(arguments: Any) -> Any:
@@ -93,7 +94,7 @@ def _checked(name: str, tensor: Tensor, descriptor: dict[str, Any]) -> Tensor:
         from_fused(tensor, bits=fused)  # checks the type and the room for a scale and an offset
     found = schema.describe(tensor, descriptor["dtype"] if fused else None)
     if any(found[key] != descriptor[key] for key in ("dtype", "shape")):
-        raise ValueError(
+        raise InputError(
             f"{name!r} is {tensor.dtype} {found['shape']} in {schema.WEIGHTS_FILE}, but the graph "
             f"says {descriptor['dtype']!r} {descriptor['shape']!r}"
         )
@@ -104,7 +105,7 @@ def _read_weights(file: Path, descriptors: dict[str, Any]) -> dict[str, Tensor]:
     with safe_open(file, "pt") as stored:
         version = int((stored.metadata() or {}).get(schema.VERSION_KEY, schema.VERSION))
         if version > schema.VERSION:
-            raise ValueError(f"it has version {version}, which needs a newer embpack")
+            raise InputError(f"it has version {version}, which needs a newer embpack")
         return {k: _checked(k, stored.get_tensor(k), v) for k, v in descriptors.items()}
 
 
@@ -118,6 +119,6 @@ def load(path: str | PathLike[str]) -> AccGraph:
             graph["nodes"], _read_weights(folder / schema.WEIGHTS_FILE, graph["weights"])
         )
     except (ValueError, SafetensorError) as error:
-        raise ValueError(f"cannot load the acc graph in {folder}: {error}") from None
+        raise InputError(f"cannot load the acc graph in {folder}: {error}") from None
     except (KeyError, IndexError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"the acc graph in {folder} is malformed: {error!r}") from None
+        raise InputError(f"the acc graph in {folder} is malformed: {error!r}") from None

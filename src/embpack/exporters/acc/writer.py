@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
+from embpack.errors import InputError
 from embpack.exporters.acc import schema
 from embpack.exporters.acc.bags import DECOMPOSITIONS, FUSED_BAG, KEYWORDS, RowwiseCalls
 from embpack.exporters.capture import capture, every_dim_dynamic, sizes_kept_free
@@ -30,7 +31,7 @@ def _capture(job: Job) -> GraphModule:
         )
     for found in find_tables(graph_module(program), "acc").values():
         if found.multiplied:
-            raise ValueError(
+            raise InputError(
                 f"an acc graph has no packed Linear, which {found.name} needs: leave that layer "
                 "in float with --skip, or use --target onnx"
             )
@@ -40,7 +41,7 @@ def _capture(job: Job) -> GraphModule:
     with sizes_kept_free():
         program = program.run_decompositions(table | DECOMPOSITIONS)
     if program.graph_signature.buffers_to_mutate or program.graph_signature.user_inputs_to_mutate:
-        raise ValueError("an acc graph holds no state, and this model changes a buffer or an input")
+        raise InputError("an acc graph holds no state, and this model changes a buffer or an input")
     module = graph_module(program)
     # What is left with no user is an assertion, or only feeds one.
     module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
@@ -66,7 +67,7 @@ def _argument(value: Any) -> Any:
     if isinstance(value, int | str | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if str(value) not in schema.LITERALS:
-        raise ValueError(f"an acc graph cannot hold the argument {value!r}")
+        raise InputError(f"an acc graph cannot hold the argument {value!r}")
     return str(value)
 
 
@@ -81,7 +82,7 @@ def _call(node: Node) -> tuple[str, Any, dict[str, Any]]:
         bits, *args = node.args
         return schema.BAG_TARGETS[bits], (), dict(zip(KEYWORDS, args, strict=True))  # type: ignore[index]
     if node.target not in _NAMES:
-        raise ValueError(f"an acc graph has no operator for {node.target}; use --target onnx")
+        raise InputError(f"an acc graph has no operator for {node.target}; use --target onnx")
     return _NAMES[node.target], node.args, dict(node.kwargs)
 
 
@@ -109,7 +110,7 @@ def _descriptor(node: Node, value: Any) -> dict[str, Any]:
 
 def write(job: Job, path: Path) -> None:
     if job.kind != "module":
-        raise ValueError(
+        raise InputError(
             "target acc is for recommenders, and needs example inputs: "
             'embpack.export(model, example_inputs, path, target="acc")'
         )

@@ -7,6 +7,7 @@ Only shapes and types are read: meta tensors will do, and ExecuTorch need not be
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError, InputTypeError
 from embpack.formats import SCALE_DTYPES, dtype_name
 
 OPERATORS = {8: "embedding_byte", 4: "embedding_4bit", 2: "embedding_2bit"}
@@ -21,25 +22,25 @@ def check_embedding_table(
 ) -> int:
     """The table's width in values. Raises TypeError or ValueError with what was found."""
     if bits not in OPERATORS:
-        raise ValueError(f"ExecuTorch has embedding operators for 8, 4 and 2 bits, found {bits!r}")
+        raise InputError(f"ExecuTorch has embedding operators for 8, 4 and 2 bits, found {bits!r}")
     if weight.dtype not in (torch.int8, torch.uint8):
-        raise TypeError(f"the weight must be int8 or uint8, {_found(weight)}")
+        raise InputTypeError(f"the weight must be int8 or uint8, {_found(weight)}")
     if weight.dim() != 2:
-        raise ValueError(f"the weight must be 2-D, {_found(weight)}")
+        raise InputError(f"the weight must be 2-D, {_found(weight)}")
     if scales.dtype not in SCALE_DTYPES.values():
-        raise TypeError(f"the scales must be float16, bfloat16 or float32, {_found(scales)}")
+        raise InputTypeError(f"the scales must be float16, bfloat16 or float32, {_found(scales)}")
     rows, width = weight.shape[0], weight.shape[1] * 8 // bits
     if scales.dim() not in (1, 2) or scales.shape[0] != rows:
-        raise ValueError(f"the scales must be [{rows}] or [{rows}, groups], {_found(scales)}")
+        raise InputError(f"the scales must be [{rows}] or [{rows}, groups], {_found(scales)}")
     if scales.dim() == 2 and (scales.shape[1] == 0 or width % scales.shape[1]):
-        raise ValueError(f"the scales' groups must divide the width {width}, {_found(scales)}")
+        raise InputError(f"the scales' groups must divide the width {width}, {_found(scales)}")
     if zero_points is not None and zero_points.dtype != scales.dtype:
-        raise TypeError(
+        raise InputTypeError(
             f"the zero points must be {dtype_name(scales.dtype)} like the scales, "
             + _found(zero_points)
         )
     if zero_points is not None and zero_points.shape != scales.shape:
-        raise ValueError(
+        raise InputError(
             f"the zero points must be {list(scales.shape)} like the scales, {_found(zero_points)}"
         )
     return width
@@ -47,9 +48,9 @@ def check_embedding_table(
 
 def _check_ids_and_output(ids: Tensor, dtype: torch.dtype) -> None:
     if ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"the ids must be int32 or int64, {_found(ids)}")
+        raise InputTypeError(f"the ids must be int32 or int64, {_found(ids)}")
     if dtype not in SCALE_DTYPES.values():
-        raise TypeError(
+        raise InputTypeError(
             f"the output must be float16, bfloat16 or float32, found {dtype_name(dtype)}"
         )
 
@@ -83,12 +84,12 @@ def check_embedding_call(
     check_embedding_table(weight, scales, zero_points, bits=bits)
     _check_ids_and_output(ids, dtype)
     if bits < 8 and weight.dtype != torch.uint8:
-        raise TypeError(f"a {bits}-bit weight must be packed in uint8, {_found(weight)}")
+        raise InputTypeError(f"a {bits}-bit weight must be packed in uint8, {_found(weight)}")
     if bits == 8 and ids.dtype != torch.int64:
-        raise TypeError(f"the 8-bit kernel takes only int64 ids, {_found(ids)}")
+        raise InputTypeError(f"the 8-bit kernel takes only int64 ids, {_found(ids)}")
     if zero_points is not None and zero_points.dtype != dtype:
-        raise TypeError(
+        raise InputTypeError(
             f"the zero points must be {dtype_name(dtype)} like the output, " + _found(zero_points)
         )
     if scales.numel() >= 2**31:
-        raise ValueError(f"the kernels index fewer than 2**31 scales, {_found(scales)}")
+        raise InputError(f"the kernels index fewer than 2**31 scales, {_found(scales)}")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
+from embpack.errors import InputError
 from embpack.exporters.wrappers import planned_tokens
 
 ATTENTION = "embpack_executorch"
@@ -116,7 +117,7 @@ def _require_plain_attention(model: Any, config: Any) -> None:
     }
     for feature, present in unusual.items():
         if present:
-            raise ValueError(
+            raise InputError(
                 f"ExecuTorch's attention operator cannot stand in for a {config.model_type} model, "
                 f"which has {feature}; use --target onnx"
             )
@@ -127,7 +128,7 @@ def _positions(model: Any, max_seq_len: int | None) -> int:
     window = getattr(model.config.get_text_config(), "sliding_window", None) or math.inf
     positions = planned_tokens(model, max_seq_len, int(min(DEFAULT_POSITIONS, window)))
     if positions > window:
-        raise ValueError(f"max_seq_len {positions} exceeds the model's sliding window of {window}")
+        raise InputError(f"max_seq_len {positions} exceeds the model's sliding window of {window}")
     if positions < LEAST_POSITIONS:
-        raise ValueError(f"max_seq_len must be at least {LEAST_POSITIONS}, got {positions}")
+        raise InputError(f"max_seq_len must be at least {LEAST_POSITIONS}, got {positions}")
     return positions

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_leaves
 
+from embpack.errors import InputError
 from embpack.exporters.capture import capture
 from embpack.exporters.executorch.language import CachedLanguageModel
 from embpack.exporters.executorch.runtime import executorch_module, load_runtime
@@ -72,7 +73,7 @@ def _require_bounded(program: ExportedProgram) -> None:
         if isinstance(size, torch.SymInt):
             node = size.node
             if not node.shape_env.bound_sympy(node.expr).upper.is_Integer:
-                raise ValueError("ExecuTorch plans memory ahead: give each dynamic size a max")
+                raise InputError("ExecuTorch plans memory ahead: give each dynamic size a max")
 
 
 def _require_kernels(program: Any) -> None:
@@ -85,7 +86,7 @@ def _require_kernels(program: Any) -> None:
     }
     if missing := sorted(called - available):
         hint = ' (a bag needs it for mode="max")' if "scatter_reduce" in str(missing) else ""
-        raise ValueError(
+        raise InputError(
             f"ExecuTorch has no kernel for {', '.join(missing)}{hint}; use --target onnx"
         )
 

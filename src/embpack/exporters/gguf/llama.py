@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.exporters.gguf.tensors import HEAD, TABLE, Encoded, encode_floats, encode_table
 from embpack.exporters.gguf.vocabulary import add_vocabulary
 from embpack.extras import require
@@ -38,10 +39,10 @@ def _require_llama(model: Any, tokenizer: Any) -> None:
     elif (rotation := model.config.rope_parameters["rope_type"]) not in _FIXED_ROTATIONS:
         problem = f"has {rotation} rotary scaling"
     elif tokenizer is None:
-        raise ValueError("a GGUF file holds its tokenizer: pass tokenizer=")
+        raise InputError("a GGUF file holds its tokenizer: pass tokenizer=")
     else:
         return
-    raise ValueError(
+    raise InputError(
         f"only a plain Llama model is written whole, and this one {problem}: convert the float "
         "model with llama.cpp's own converter, then export with --into EXISTING.gguf"
     )

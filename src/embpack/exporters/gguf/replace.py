@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from torch import nn
 
+from embpack.errors import InputError, MissingFileError
 from embpack.exporters.gguf.tensors import HEAD, TABLE, encode_table
 from embpack.extras import require
 from embpack.nn import QuantizedEmbedding, QuantizedModule
@@ -21,24 +22,24 @@ def _token_tables(model: Any) -> dict[str, Table]:
     else:
         found = [module for module in model.modules() if isinstance(module, QuantizedEmbedding)]
         if len(found) > 1:
-            raise ValueError(f"the model has {len(found)} tables; export the token table's module")
+            raise InputError(f"the model has {len(found)} tables; export the token table's module")
         modules = dict(zip([TABLE], found, strict=False))
     tables = {name: m.table for name, m in modules.items() if isinstance(m, QuantizedModule)}
     if not tables:
-        raise ValueError("the model's token table is not quantized; quantize it with --target gguf")
+        raise InputError("the model's token table is not quantized; quantize it with --target gguf")
     return tables
 
 
 def _read(source: Path) -> Any:
     gguf = require("gguf", "gguf")
     if not source.is_file():
-        raise FileNotFoundError(f"no such file: {source}")
+        raise MissingFileError(f"no such file: {source}")
     try:
         reader = gguf.GGUFReader(source)
     except (ValueError, IndexError, KeyError, OverflowError) as error:
-        raise ValueError(f"{source} is not a whole GGUF file: {error}") from None
+        raise InputError(f"{source} is not a whole GGUF file: {error}") from None
     if reader.endianess != gguf.GGUFEndian.LITTLE:
-        raise ValueError(f"{source} is big-endian; only little-endian GGUF files are supported")
+        raise InputError(f"{source} is big-endian; only little-endian GGUF files are supported")
     return reader
 
 
@@ -50,9 +51,9 @@ def _matching(tables: dict[str, Table], reader: Any, source: Path) -> dict[str, 
         tables = {TABLE: tables[TABLE]}
     for name, table in tables.items():
         if name not in shapes:
-            raise ValueError(f"{source} has no tensor {name}: is it this model's, and not split?")
+            raise InputError(f"{source} has no tensor {name}: is it this model's, and not split?")
         if shapes[name] != list(table.shape):
-            raise ValueError(
+            raise InputError(
                 f"{name} is {shapes[name]} in {source}, but this model's is {list(table.shape)}"
             )
     return tables

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from embpack.errors import InputError
 from embpack.extras import require
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -30,7 +31,7 @@ def _splitter(spec: dict[str, Any]) -> str:
         elif step.get("use_regex", True):
             rules.append(step["type"])
     if tuple(rules) not in _SPLITTERS:
-        raise ValueError(f"this tokenizer splits text in a way that has no name here: {_OTHER_WAY}")
+        raise InputError(f"this tokenizer splits text in a way that has no name here: {_OTHER_WAY}")
     return _SPLITTERS[tuple(rules)]
 
 
@@ -46,7 +47,7 @@ def _tokens_and_types(
         kind = kinds.CONTROL if added["special"] else kinds.USER_DEFINED
         entries[added["id"]] = added["content"], kinds.UNKNOWN if added["id"] == unknown else kind
     if max(entries) >= rows:
-        raise ValueError(f"the tokenizer has ids up to {max(entries)}, but the table {rows} rows")
+        raise InputError(f"the tokenizer has ids up to {max(entries)}, but the table {rows} rows")
     listed = [entries.get(index, (f"[PAD{index}]", kinds.UNUSED)) for index in range(rows)]
     return [text for text, _ in listed], [int(kind) for _, kind in listed]
 
@@ -78,7 +79,7 @@ def add_vocabulary(writer: Any, tokenizer: Any, rows: int) -> None:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     spec = None if backend is None else json.loads(backend.to_str())
     if spec is None or spec["model"]["type"] != "BPE":
-        raise ValueError(f"only a BPE tokenizer with a tokenizer.json is written: {_OTHER_WAY}")
+        raise InputError(f"only a BPE tokenizer with a tokenizer.json is written: {_OTHER_WAY}")
     sentencepiece = spec["model"]["byte_fallback"]
     tokens, types = _tokens_and_types(spec, tokenizer.unk_token_id if sentencepiece else None, rows)
     if sentencepiece:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from embpack.errors import InputError
 from embpack.exporters.activations import inline_quantizers
 from embpack.exporters.capture import capture, every_dim_dynamic
 from embpack.exporters.graph import find_tables, require_tables
@@ -109,7 +110,7 @@ def write(job: Job, path: Path) -> dict[str, Any]:
             )
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).splitlines()[0]
-            raise ValueError(f"PyTorch cannot convert this model to ONNX: {cause}") from error
+            raise InputError(f"PyTorch cannot convert this model to ONNX: {cause}") from error
         _tidy(converted.model, job)  # type: ignore[union-attr]
     save(converted.model, path)  # type: ignore[union-attr]
     return {} if job.kind == "module" else {"max_seq_len": token_limit(job.model)}

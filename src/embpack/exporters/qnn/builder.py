@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from embpack.extras import require
-from embpack.ptq.activations import grid_for
+from embpack.nn.activations import grid_for
 
 OPSETS = {"": 23, "com.microsoft": 1}
 IR_VERSION = 11

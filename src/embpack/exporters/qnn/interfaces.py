@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embpack.errors import InputError
 from embpack.exporters.onnx.saving import cache_names
 from embpack.exporters.wrappers import GrowingCacheLM, PooledEncoder, empty_cache
 from embpack.integrations.transformers.structure import outermost_models
@@ -40,7 +41,7 @@ class _Fixed(nn.Module):
         """1-D ids, of at most `length`, from texts or from tensors of ids."""
         for item in calibration:
             if isinstance(item, str) and self.tokenizer is None:
-                raise ValueError("calibration texts need tokenizer=")
+                raise InputError("calibration texts need tokenizer=")
             ids = (
                 self.tokenizer(item, verbose=False)["input_ids"] if isinstance(item, str) else item
             )

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from embpack.errors import InputError
+
 # Attention masks hide a score by adding about float32's lowest value.
 MASKED_BELOW = -1e30
 # How far under the lowest real score a hidden one is put instead: e**-20 rounds to nothing.
@@ -51,7 +53,7 @@ class Observer(Interpreter):
             self.masked.add(node)
             least = float(value.masked_fill(value < MASKED_BELOW, most).min()) - MASK_GAP
         if not math.isfinite(most - least):
-            raise ValueError(f"calibration gave NaN or infinity in {node.name}")
+            raise InputError(f"calibration gave NaN or infinity in {node.name}")
         seen = self.ranges.get(node, (0.0, 0.0))
         self.ranges[node] = min(seen[0], least), max(seen[1], most)
 

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from embpack.errors import InputError
 from embpack.extras import require
 
 DEFAULT_SOC = "SM8650"
@@ -19,7 +20,7 @@ _ERRORS_ONLY = 3
 
 def check_soc(soc: str) -> str:
     if soc.upper() not in SOCS:
-        raise ValueError(f"soc must be {' or '.join(SOCS)}, got {soc!r}")
+        raise InputError(f"soc must be {' or '.join(SOCS)}, got {soc!r}")
     return soc.upper()
 
 
@@ -66,7 +67,7 @@ def htp_session(path: Path, soc: str, *, write_context: bool = False) -> Any:
         with _native_output_as_errors():
             return runtime.InferenceSession(path, options, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors have no narrower base
-        raise ValueError(f"the HTP of {soc} cannot run {path.name}: {error}") from error
+        raise InputError(f"the HTP of {soc} cannot run {path.name}: {error}") from error
 
 
 def cpu_session(path: Path) -> Any:

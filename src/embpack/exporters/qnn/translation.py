@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from embpack.errors import InputError
 from embpack.exporters.activations import PER_CHANNEL, PER_TOKEN, STATIC
 from embpack.exporters.graph import LINEAR, LOOKUP, GraphTable
 from embpack.exporters.qnn import tables
@@ -27,14 +28,14 @@ def require_translatable(observer: Observer) -> None:
         if node.target in (aten.linear.default, aten.addmm.default):
             weight = next((n.target for n in node.all_input_nodes if n.op == "get_attr"), node)
             name = str(weight).removeprefix("inner.model.")
-            raise ValueError(f"qnn needs integer weights, and {name} is float: {_RECIPES}")
+            raise InputError(f"qnn needs integer weights, and {name} is float: {_RECIPES}")
         narrow = node.target is STATIC and node.args[3:] != (0, MOST_CODE)
         if narrow or node.target in (PER_CHANNEL, PER_TOKEN):
-            raise ValueError(f"qnn needs static 16-bit activations, one scale a tensor: {_RECIPES}")
+            raise InputError(f"qnn needs static 16-bit activations, one scale a tensor: {_RECIPES}")
         scaled = "alpha" in node.kwargs
         mapped = node.target is LOOKUP and node.args[3] is not None
         if node.target not in RULES or scaled or mapped:
-            raise ValueError(
+            raise InputError(
                 f"the qnn target has no form for {node.target}, as node {node.name} uses it; "
                 "--target onnx may take this model"
             )
@@ -65,7 +66,7 @@ class Translation:
 
     def stored(self, node: Node) -> Tensor:
         if node not in self._fixed or node in self.observer.positional:
-            raise ValueError(f"the qnn target needs {node.name} to be a constant")
+            raise InputError(f"the qnn target needs {node.name} to be a constant")
         return self._fixed[node]
 
     def value(self, source: Any, *, broadcast_in: Node | None = None) -> Any:

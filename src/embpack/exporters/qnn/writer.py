@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from embpack.errors import InputError, InputTypeError
 from embpack.exporters.capture import capture, float32_inputs
 from embpack.exporters.graph import find_tables, require_tables
 from embpack.exporters.job import Job
@@ -43,14 +44,14 @@ def _observed(module: Any, inputs: tuple[Any, ...], positions: int = 0) -> tuple
 def _translate_module(job: Job) -> tuple[Any, Sequence[Tensor]]:
     example = tree_leaves(job.inputs)
     if not all(isinstance(value, Tensor) for value in example):
-        raise TypeError("the inputs of a qnn graph must all be tensors")
+        raise InputTypeError("the inputs of a qnn graph must all be tensors")
     observer, tables = _observed(job.model, job.inputs)
     outputs = observer(*example)
     for inputs in job.calibration or ():
         sample = tree_leaves(float32_inputs(inputs))
         shapes, expected = ([list(np.shape(x)) for x in given] for given in (sample, example))
         if shapes != expected:
-            raise ValueError(f"calibration inputs must have the shapes {expected}, got {shapes}")
+            raise InputError(f"calibration inputs must have the shapes {expected}, got {shapes}")
         observer(*sample)
     names = job.input_names or [node.name for node in observer.inputs]
     output_names = [f"output_{index}" for index in range(len(outputs))]

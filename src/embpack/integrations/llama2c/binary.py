@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.integrations.llama2c.shape import HEAD, Shape
 
 _HEADER = struct.Struct("<7i")
@@ -18,10 +19,10 @@ _VERSIONED_MAGIC = 0x616B3432
 def _parse_header(header: bytes) -> tuple[Shape, bool]:
     """The sizes, and whether the head is the table: a negative vocabulary says that it is not."""
     if len(header) < _HEADER.size:
-        raise ValueError(f"it has {len(header)} bytes, fewer than a header")
+        raise InputError(f"it has {len(header)} bytes, fewer than a header")
     dim, hidden_dim, layers, heads, kv_heads, vocabulary, positions = _HEADER.unpack(header)
     if dim == _VERSIONED_MAGIC:
-        raise ValueError(
+        raise InputError(
             f"it is llama2.c's export version {hidden_dim}; export it again with --version 0"
         )
     shape = Shape(
@@ -44,7 +45,7 @@ def read_binary(path: Path) -> tuple[Shape, dict[str, Tensor]]:
         rotary_bytes = 4 * shape.max_seq_len * shape.head_dim  # cosines and sines, before the head
         expected = _HEADER.size + rotary_bytes + 4 * sum(math.prod(slot.shape) for slot in slots)
         if (size := path.stat().st_size) != expected:
-            raise ValueError(f"its header implies {expected:,} bytes, but it has {size:,}")
+            raise InputError(f"its header implies {expected:,} bytes, but it has {size:,}")
         weights = {}
         for slot in slots:
             if slot.name == HEAD:

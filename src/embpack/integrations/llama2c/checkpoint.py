@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError, MissingFileError
 from embpack.integrations.llama2c.binary import read_binary
 from embpack.integrations.llama2c.pickled import read_pickled
 from embpack.integrations.llama2c.shape import HEAD, Shape
@@ -69,12 +70,12 @@ def load_checkpoint(
     path, params = Path(path), None if params is None else Path(params)
     for file in filter(None, (path, params)):
         if not file.is_file():
-            raise FileNotFoundError(f"there is no file {file}")
+            raise MissingFileError(f"there is no file {file}")
     binary = path.suffix.lower() == ".bin"
     if binary and params is not None:
-        raise ValueError(f"{path} records its own sizes: --params is for .pt and .pth checkpoints")
+        raise InputError(f"{path} records its own sizes: --params is for .pt and .pth checkpoints")
     try:
         shape, weights = read_binary(path) if binary else read_pickled(path, params)
     except ValueError as error:
-        raise ValueError(f"cannot read {path} as a Llama checkpoint: {error}") from None
+        raise InputError(f"cannot read {path} as a Llama checkpoint: {error}") from None
     return _build(shape, weights)

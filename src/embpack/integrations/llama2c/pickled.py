@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.integrations.llama2c.shape import HEAD, TABLE, Shape
 
 MAX_PARAMS_BYTES = 1 << 20
@@ -22,35 +23,35 @@ def _unpickle(path: Path) -> dict[str, Any]:
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
-        raise ValueError(
+        raise InputError(
             "it holds more than tensors and plain values, and loading it could run code"
         ) from None
     except (RuntimeError, OSError, EOFError):
-        raise ValueError("it is truncated, or not an archive that torch.save wrote") from None
+        raise InputError("it is truncated, or not an archive that torch.save wrote") from None
     if not isinstance(content, dict):
-        raise ValueError(f"it holds a {type(content).__name__}, not a dict of tensors")
+        raise InputError(f"it holds a {type(content).__name__}, not a dict of tensors")
     return content
 
 
 def _read_params(path: Path) -> Any:
     if path.stat().st_size > MAX_PARAMS_BYTES:
-        raise ValueError(f"{path} has more than {MAX_PARAMS_BYTES:,} bytes, so is no params.json")
+        raise InputError(f"{path} has more than {MAX_PARAMS_BYTES:,} bytes, so is no params.json")
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
+        raise InputError(f"{path} is not JSON: {error}") from None
 
 
 def _shape_from(params: Any, weights: dict[str, Tensor]) -> Shape:
     """The weights give the sizes that params.json leaves as -1 or as a formula."""
     for key in ("dim", "n_layers", "n_heads"):
         if not isinstance(params, dict) or key not in params:
-            raise ValueError(f"its parameters lack {key!r}")
+            raise InputError(f"its parameters lack {key!r}")
     if params.get("use_scaled_rope"):
-        raise ValueError("use_scaled_rope is not supported; use the model's transformers folder")
+        raise InputError("use_scaled_rope is not supported; use the model's transformers folder")
     for name in (TABLE, _GATE):
         if name not in weights or weights[name].dim() != 2:
-            raise ValueError(f"it has no matrix {name}")
+            raise InputError(f"it has no matrix {name}")
     given = {key: value for key, value in params.items() if value not in (None, -1)}
     return Shape(
         dim=params["dim"],
@@ -68,17 +69,17 @@ def _check_weights(shape: Shape, weights: dict[str, Tensor]) -> None:
     expected = {slot.name: slot.shape for slot in shape.slots()}
     for name, size in expected.items():
         if name not in weights and name != HEAD:
-            raise ValueError(f"it lacks {name}, which its parameters call for")
+            raise InputError(f"it lacks {name}, which its parameters call for")
         if name in weights and weights[name].shape != size:
-            raise ValueError(
+            raise InputError(
                 f"{name} is {list(weights[name].shape)}, but its parameters imply {list(size)} "
                 "(a checkpoint in several shards must be merged first)"
             )
     for name, tensor in weights.items():
         if name not in expected:
-            raise ValueError(f"it holds {name}, for which its parameters leave no place")
+            raise InputError(f"it holds {name}, for which its parameters leave no place")
         if not tensor.is_floating_point() or not _stores_every_value(tensor):
-            raise ValueError(f"{name} is not a dense floating-point tensor")
+            raise InputError(f"{name} is not a dense floating-point tensor")
 
 
 def _stores_every_value(tensor: Tensor) -> bool:
@@ -93,7 +94,7 @@ def read_pickled(path: Path, params: Path | None) -> tuple[Shape, dict[str, Tens
     if params is None and "model_args" not in content:
         params = path.with_name("params.json")
         if not params.is_file():
-            raise ValueError("it does not record its sizes: give --params params.json")
+            raise InputError("it does not record its sizes: give --params params.json")
     state = content["model"] if isinstance(content.get("model"), dict) else content
     weights = {
         str(name).removeprefix(_COMPILED_PREFIX): tensor

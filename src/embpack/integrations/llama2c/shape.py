@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
+from embpack.errors import InputError
 from embpack.formats.packed import check_count
 
 MAX_LAYERS = 1024
@@ -36,11 +37,11 @@ class Shape:
                 most = MAX_LAYERS if field.name == "n_layers" else MAX_SIZE
                 check_count(field.name, value, 1, most)
             elif not isinstance(value, float | int) or not 0 < value < float("inf"):
-                raise ValueError(f"{field.name} must be a positive number, got {value!r}")
+                raise InputError(f"{field.name} must be a positive number, got {value!r}")
         if self.dim % (2 * self.n_heads):
-            raise ValueError(f"dim {self.dim} does not give {self.n_heads} heads of even width")
+            raise InputError(f"dim {self.dim} does not give {self.n_heads} heads of even width")
         if self.n_heads % self.n_kv_heads:
-            raise ValueError(f"{self.n_heads} heads cannot share {self.n_kv_heads} key-value heads")
+            raise InputError(f"{self.n_heads} heads cannot share {self.n_kv_heads} key-value heads")
 
     @property
     def head_dim(self) -> int:

@@ -5,6 +5,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
+from embpack.errors import InputError, MissingFileError
 from embpack.extras import require
 
 MAX_FILE_BYTES = 64 << 20
@@ -20,22 +21,22 @@ def _read_binary(content: bytes) -> tuple[list[str], list[float]]:
     """The longest piece's length, then each piece's score, length and UTF-8 text."""
     longest, at = int.from_bytes(content[:4], "little"), 4
     if not 0 < longest <= MAX_PIECE_BYTES:
-        raise ValueError(f"its header gives a longest piece of {longest:,} bytes")
+        raise InputError(f"its header gives a longest piece of {longest:,} bytes")
     pieces: list[str] = []
     scores = []
     while at < len(content):
         if at + _ENTRY.size > len(content):
-            raise ValueError(f"it ends inside piece {len(pieces)}")
+            raise InputError(f"it ends inside piece {len(pieces)}")
         score, length = _ENTRY.unpack_from(content, at)
         at += _ENTRY.size + length
         if not 0 < length <= longest or at > len(content):
-            raise ValueError(f"piece {len(pieces)} is cut short or has a wrong length, {length:,}")
+            raise InputError(f"piece {len(pieces)} is cut short or has a wrong length, {length:,}")
         pieces.append(content[at - length : at].decode().replace(" ", _SPACE))
         scores.append(score)
     # llama2.c fixes the meaning of the first 259 ids, and its versions spell them differently.
     fixed = _SPECIALS + _BYTES
     if len(pieces) < len(fixed):
-        raise ValueError(f"it has {len(pieces)} pieces, fewer than the {len(fixed)} fixed ones")
+        raise InputError(f"it has {len(pieces)} pieces, fewer than the {len(fixed)} fixed ones")
     return fixed + pieces[len(fixed) :], scores
 
 
@@ -44,12 +45,12 @@ def _read_sentencepiece(content: bytes) -> tuple[list[str], list[float]]:
     try:
         model = schema.ModelProto.FromString(content)
     except require("google.protobuf.message", "sentencepiece").DecodeError:
-        raise ValueError("it is not a SentencePiece model") from None
+        raise InputError("it is not a SentencePiece model") from None
     pieces = [entry.piece for entry in model.pieces]
     if model.trainer_spec.model_type != model.trainer_spec.BPE or pieces[:3] != _SPECIALS:
-        raise ValueError(f"Llama's is a SentencePiece BPE model that begins {' '.join(_SPECIALS)}")
+        raise InputError(f"Llama's is a SentencePiece BPE model that begins {' '.join(_SPECIALS)}")
     if model.normalizer_spec.precompiled_charsmap or not model.normalizer_spec.add_dummy_prefix:
-        raise ValueError("Llama's has the identity normalization rule and a dummy prefix")
+        raise InputError("Llama's has the identity normalization rule and a dummy prefix")
     return pieces, [entry.score for entry in model.pieces]
 
 
@@ -70,15 +71,15 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
 
     path = Path(path)
     if not path.is_file():
-        raise FileNotFoundError(f"there is no tokenizer file {path}")
+        raise MissingFileError(f"there is no tokenizer file {path}")
     read = _read_binary if path.suffix.lower() == ".bin" else _read_sentencepiece
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError(f"it has more than {MAX_FILE_BYTES:,} bytes")
+            raise InputError(f"it has more than {MAX_FILE_BYTES:,} bytes")
         pieces, scores = read(path.read_bytes())
         vocabulary = {piece: index for index, piece in enumerate(pieces)}
         if len(vocabulary) < len(pieces):
-            raise ValueError("it lists a piece twice")
+            raise InputError("it lists a piece twice")
     except ValueError as error:
-        raise ValueError(f"cannot read {path} as a tokenizer: {error}") from None
+        raise InputError(f"cannot read {path} as a tokenizer: {error}") from None
     return LlamaTokenizer(vocab=vocabulary, merges=_merges(vocabulary, scores), add_bos_token=True)

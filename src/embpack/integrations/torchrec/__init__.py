@@ -5,17 +5,13 @@ import sys
 from torch import nn
 
 from embpack.integrations.torchrec.handover import to_fbgemm, to_torchrec
-from embpack.surgery import FINISHERS
 
 __all__ = ["to_fbgemm", "to_torchrec"]
 
 
-def _batch_collections(model: nn.Module) -> None:
+def batch_collections(model: nn.Module) -> None:
     """Make each `EmbeddingBagCollection` with quantized tables pool them in one call."""
     if "torchrec" in sys.modules:  # a model cannot hold its modules otherwise
         from embpack.integrations.torchrec.bags import convert_collections
 
         convert_collections(model)
-
-
-FINISHERS.append(_batch_collections)

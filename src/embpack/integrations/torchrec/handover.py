@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embpack.errors import InputError, InputTypeError
 from embpack.extras import require
 from embpack.formats.targets import get_target
 from embpack.nn import QuantizedModule
@@ -19,7 +20,7 @@ def _codes_and_scales(name: str, table: Table) -> tuple[Tensor, Tensor]:
     """A row's two parts. FBGEMM stores them in the other order, and takes them apart."""
     target = get_target("fbgemm")
     if not target.takes(table.format):
-        raise ValueError(
+        raise InputError(
             f"{name} has width {table.width} and {table.format}, but FBGEMM takes "
             f'{target.summary} and codes that fill whole bytes: quantize it with target="fbgemm"'
         )
@@ -38,9 +39,9 @@ def to_fbgemm(collection: TableCollection, **options: Any) -> nn.Module:
     `device=`, go to FBGEMM's constructor.
     """
     if not isinstance(collection, TableCollection):
-        raise TypeError(f"expected a TableCollection, got {type(collection).__name__}")
+        raise InputTypeError(f"expected a TableCollection, got {type(collection).__name__}")
     if set(collection.modes) not in ({"sum"}, {"mean"}):
-        raise ValueError(
+        raise InputError(
             "an FBGEMM module pools all its features alike, by sum or by mean, but these have "
             f"{' and '.join(sorted(set(collection.modes)))}: make a collection for each"
         )
@@ -71,7 +72,7 @@ def to_torchrec(model: nn.Module, **options: Any) -> nn.Module:
     """
     found = list(_quantized_collections("", model))
     if not found:
-        raise ValueError(
+        raise InputError(
             "the model has no TorchRec collection with a quantized table: "
             'call embpack.quantize_model(model, target="fbgemm") first'
         )
@@ -105,7 +106,7 @@ def _quantized_collections(name: str, module: nn.Module) -> Iterator[tuple[str, 
 
         known = {kind.forward for kind in (*kinds, QuantizedEmbeddingBagCollection)}
         if not {type(module).forward, type(_core(module)).forward} <= known:
-            raise ValueError(
+            raise InputError(
                 f"{name or 'the model'} is a subclass with its own forward, which TorchRec's "
                 "quantized collection would lose"
             )

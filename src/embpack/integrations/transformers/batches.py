@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from embpack.errors import InputError
 from embpack.integrations.transformers import sampling
 from embpack.integrations.transformers.calibrating import as_keywords, even_sample, text_windows
 from embpack.integrations.transformers.structure import model_kind, outermost_models
@@ -19,11 +20,11 @@ _CHAT_SHARE = 1 / 4  # every prompt of a chat model begins with its template
 
 def _text_batches(owner: Any, tokenizer: Any, text: FilePath) -> list[Tensor]:
     if tokenizer is None:
-        raise ValueError("calibration on text needs a tokenizer: give --tokenizer")
+        raise InputError("calibration on text needs a tokenizer: give --tokenizer")
     length, known = sampling.context_length(owner, SAMPLE_LENGTH), sampling.vocabulary_size(owner)
     windows = even_sample(text_windows(read_chunks(text), tokenizer, length))
     if (largest := int(torch.cat(windows).max())) >= known:
-        raise ValueError(f"the tokenizer gives id {largest}, but the model has {known:,} tokens")
+        raise InputError(f"the tokenizer gives id {largest}, but the model has {known:,} tokens")
     return [window[None] for window in windows]
 
 
@@ -60,7 +61,7 @@ def calibration_calls(
     """Each runs one batch through the model. A text takes the place of half of the samples."""
     owner = outermost_models(model)[0]
     if owner.main_input_name != "input_ids":
-        raise ValueError(
+        raise InputError(
             f"{type(owner).__name__} does not read tokens, so it cannot make its own calibration "
             "data: use embpack.prepare and embpack.convert, with your inputs between them"
         )

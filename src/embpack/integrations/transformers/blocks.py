@@ -9,7 +9,7 @@ from torch import nn
 
 from embpack.integrations.transformers.calibrating import add_prior
 from embpack.integrations.transformers.structure import is_transformers_model
-from embpack.ptq.structure import DESCRIBERS, PRIORS, REWRITERS, Call, Fold, Structure
+from embpack.model.structure import DESCRIBERS, PRIORS, REWRITERS, Call, Fold, Structure
 
 # By exact name: a layer that only looks alike, such as Gemma's with its 1 + weight, must not fold.
 LLAMA_LAYERS = (

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embpack.errors import InputError, InputTypeError
 from embpack.integrations.transformers import sampling
 from embpack.integrations.transformers.hub import load_tokenizer
 from embpack.integrations.transformers.priors import kept_ids, token_prior
 from embpack.integrations.transformers.sampling import Progress
 from embpack.integrations.transformers.structure import model_kind, outermost_models, token_tables
+from embpack.model.calibration import Tables, observe_batches, observing
 from embpack.nn import float_matrix, module_kind
 from embpack.quantizers import Statistics
 from embpack.quantizers.statistics import blend
-from embpack.surgery.calibration import Tables, observe_batches, observing
 from embpack.texts import read_chunks
 
 # Tokens are counted in this much of the user's text, and the model runs on an even sample of it.
@@ -120,7 +121,7 @@ def _items(calibration: Any) -> Iterator[Any]:
     if isinstance(calibration, Tensor | Mapping):  # one batch
         return iter([calibration])
     if not isinstance(calibration, Iterable):
-        raise TypeError(
+        raise InputTypeError(
             "calibration must be a text file's path, texts or batches, "
             f"got {type(calibration).__name__}"
         )
@@ -133,7 +134,7 @@ def _from_user(
     items = _items(calibration)
     first = next(items, None)
     if first is None:
-        raise ValueError("calibration holds no texts or batches")
+        raise InputError("calibration holds no texts or batches")
     items = chain([first], items)
     # sentence-transformers and peft only wrap the model that takes the tokenizer's output.
     wraps = hasattr(model, "get_base_model") or hasattr(model, "tokenizer")
@@ -143,7 +144,7 @@ def _from_user(
             return observe_batches(model, tables, items)
         return observe_batches(owner, tables, (as_keywords(owner, batch) for batch in items))
     if tokenizer is None:
-        raise ValueError("calibration on text needs a tokenizer: pass tokenizer=, or batches")
+        raise InputError("calibration on text needs a tokenizer: pass tokenizer=, or batches")
     windows = text_windows(items, tokenizer, _WINDOW)
     if not owners:
         return observe_batches(model, tables, (ids[None] for ids in even_sample(windows)))
@@ -171,14 +172,14 @@ def text_windows(texts: Iterator[str], tokenizer: Any, length: int) -> list[Tens
     room = MOST_CHARACTERS
     for text in texts:
         if not isinstance(text, str):
-            raise TypeError(f"calibration mixes texts with {type(text).__name__}")
+            raise InputTypeError(f"calibration mixes texts with {type(text).__name__}")
         if text.strip() and (ids := tokenizer.encode(text[:room], verbose=False)):
             windows += torch.tensor(ids).split(length)
         room -= len(text)
         if room <= 0:
             break
     if not windows:
-        raise ValueError("calibration holds no text")
+        raise InputError("calibration holds no text")
     return windows
 
 
@@ -191,7 +192,7 @@ def _from_text(
 ) -> Found:
     ids, known = torch.cat(windows), sampling.vocabulary_size(owner)
     if ids.max() >= known:
-        raise ValueError(
+        raise InputError(
             f"the tokenizer gives id {int(ids.max())}, but the model has {known:,} tokens"
         )
     found = {name: Statistics() for name in tables}

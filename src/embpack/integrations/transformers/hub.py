@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from embpack.errors import InputError, MissingFileError
 from embpack.storage import read_header
 
 _TOKENIZER_FILES = (
@@ -31,15 +32,15 @@ def find_file(name: str, file: str) -> Path | None:
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
     if Path(name).exists():
-        raise ValueError(f"{name} is a file; a model is a folder or a hub name")
+        raise InputError(f"{name} is a file; a model is a folder or a hub name")
     try:
         validate_repo_id(name)
     except HFValidationError:
-        raise FileNotFoundError(f"no such model folder: {name}") from None
+        raise MissingFileError(f"no such model folder: {name}") from None
     try:
         found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
     except OSError as error:
-        raise FileNotFoundError(
+        raise MissingFileError(
             f"found no model {name}, as a folder or on the hub: {_first_line(error)}"
         ) from None
     return None if found is None else Path(found)
@@ -50,11 +51,11 @@ def load_config(name: str) -> Any:
 
     if find_file(name, "config.json") is None:
         cause = "" if Path(name).is_dir() else ", as a folder or on the hub"
-        raise FileNotFoundError(f"found no model {name}{cause}: there is no config.json")
+        raise MissingFileError(f"found no model {name}{cause}: there is no config.json")
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # a wrong field raises whatever its validator likes
-        raise ValueError(f"cannot read the config.json of {name}: {_first_line(error)}") from None
+        raise InputError(f"cannot read the config.json of {name}: {_first_line(error)}") from None
 
 
 def model_class(config: Any) -> Any:
@@ -99,7 +100,7 @@ def reading_weights_of(name: str) -> Iterator[None]:
         for file in sorted(Path(name).rglob("*.safetensors")):
             read_header(file)
         cause = "it is damaged, or holds code, which is never run"
-        raise ValueError(f"cannot read a weights file of {name}: {cause}") from error
+        raise InputError(f"cannot read a weights file of {name}: {cause}") from error
 
 
 def load_model(name: str, dtype: torch.dtype | None = None) -> Any:
@@ -116,10 +117,10 @@ def load_model(name: str, dtype: torch.dtype | None = None) -> Any:
             output_loading_info=True,
         )
     for key, stored, expected in sorted(loading["mismatched_keys"]):
-        raise ValueError(f"{name}: {key} is {list(stored)}, but config.json gives {list(expected)}")
+        raise InputError(f"{name}: {key} is {list(stored)}, but config.json gives {list(expected)}")
     # Sentence encoders are often published without the pooler, which they do not use.
     if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
-        raise ValueError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
+        raise InputError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
     return model
 
 
@@ -134,4 +135,4 @@ def load_tokenizer(name: str) -> Any:
     except ImportError:
         raise
     except Exception as error:  # tokenizers raises plain Exception for a damaged file
-        raise ValueError(f"cannot read the tokenizer of {name}: {_first_line(error)}") from None
+        raise InputError(f"cannot read the tokenizer of {name}: {_first_line(error)}") from None

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from embpack.errors import InputError
 from embpack.nn import float_matrix
 from embpack.nn.conversion import check_packable
-from embpack.ptq.state import restore
+from embpack.nn.recipe_state import restore
+from embpack.nn.swap import swap_tables
 from embpack.storage.manifest import Stored, weight_key
-from embpack.surgery import swap_tables
 from embpack.tables import Table
 
 
@@ -91,7 +92,7 @@ class Placeholders:
             try:
                 check_packable(module, table)
             except (TypeError, ValueError) as error:
-                raise ValueError(f"{name} does not fit its stored table: {error}") from None
+                raise InputError(f"{name} does not fit its stored table: {error}") from None
             self._weights[module] = module.weight
         forget_ties(model, set(self._weights))
         self._hooks = [

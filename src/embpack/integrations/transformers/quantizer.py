@@ -12,6 +12,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from embpack.errors import InputError
 from embpack.integrations.transformers import blocks as blocks  # registers what ptq may assume
 from embpack.integrations.transformers.placeholders import Placeholders, forget_ties
 from embpack.integrations.transformers.structure import (
@@ -56,7 +57,7 @@ class EmbpackQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         files = options.get("checkpoint_files")
         if not files:
-            raise ValueError("an embpack model loads from its folder, and not from a state_dict")
+            raise InputError("an embpack model loads from its folder, and not from a state_dict")
         check_version(
             self.quantization_config.format_version, Path(files[0]).parent / "config.json"
         )
@@ -64,11 +65,12 @@ class EmbpackQuantizer(HfQuantizer):
         try:
             self._placeholders = Placeholders(model, stored)
         except ValueError as error:
-            raise ValueError(f"{files[0]} disagrees with config.json: {error}") from None
+            raise InputError(f"{files[0]} disagrees with config.json: {error}") from None
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         self._placeholders.swap(model)
         del self._placeholders
+        adopt(model)
         model.is_quantized = False  # it would make transformers refuse half() and float()
         return model
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from embpack.integrations.transformers.openers import OPENERS, REQUESTS
 from embpack.integrations.transformers.priors import chat_ids, ranked
-from embpack.surgery.calibration import running
+from embpack.model.calibration import running
 
 Progress = Callable[[int, int], None]  # steps done, and steps in all
 

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from embpack.errors import OutOfRangeError
 from embpack.formats import TIER_BITS, AdaptiveFormat, Format, dtype_name, format_from_spec
 from embpack.formats.transform import hadamard_windows
 from embpack.kernels import reference
@@ -81,7 +82,7 @@ class DeviceTable:
         for tier in self._tiers():
             program[blocks, self.column_blocks](*tier, index, *arguments, _IDS, self.octets)
         message = f"an id is out of range for a table of {id_count} rows"
-        reference.require(invalid == 0, IndexError, message, lambda _: message)
+        reference.require(invalid == 0, OutOfRangeError, message, lambda _: message)
 
     def _floats(self, *shape: int) -> Tensor:
         return self.data.new_zeros(shape, dtype=torch.float32)

@@ -8,8 +8,9 @@ from torch.nn import functional as F
 
 import embpack
 from embpack import AdaptiveTable, PackedTable
+from embpack.model import model_bytes
 from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear, QuantizedModule
-from embpack.surgery import model_bytes, packed_tables, swap_tables
+from embpack.nn.swap import packed_tables, swap_tables
 
 
 class Recommender(nn.Module):

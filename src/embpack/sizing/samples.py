@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from embpack.errors import InputError
 from embpack.evaluation import heldout
 from embpack.evaluation.run import start_ids
 from embpack.evaluation.runners import LogitsRunner
-from embpack.evaluation.sizing import passages
-from embpack.evaluation.sizing.probes import Sample
 from embpack.integrations.transformers.calibrating import MOST_CHARACTERS
 from embpack.integrations.transformers.sampling import sample_ids
+from embpack.sizing import passages
+from embpack.sizing.probes import Sample
 from embpack.texts import FilePath, read_chunks, read_lines
 
 OWN_SAMPLES, LENGTH = 16, 96
@@ -40,7 +41,7 @@ def split_file(path: FilePath, *, by_line: bool) -> UserTexts:
     distinct = list(dict.fromkeys(texts))
     if len(distinct) < HELD_SHARE:
         if by_line:
-            raise ValueError(
+            raise InputError(
                 f"{path} has {len(distinct)} different lines, and the search needs {HELD_SHARE} "
                 "or more: give one text a line, a few hundred if you can"
             )

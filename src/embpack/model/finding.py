@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from embpack.formats import Format
+from embpack.model.adapters import SELECTORS
 from embpack.nn import QuantizedModule, float_matrix, module_kind, pack_module
 from embpack.nn.conversion import ModuleKind, has_own_forward, obstacle_to_packing
-from embpack.surgery.adapters import SELECTORS
 from embpack.tables import PackedTable
 
 LEAST_WEIGHTS = 4096

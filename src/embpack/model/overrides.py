@@ -6,8 +6,9 @@ from dataclasses import fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from embpack.errors import InputError, InputTypeError
+from embpack.model.finding import Group
 from embpack.quantizers import Settings
-from embpack.surgery.finding import Group
 
 Overrides = Mapping[str, Mapping[str, Any] | None]
 
@@ -18,11 +19,11 @@ _PACKED, _ADAPTIVE = ("bits", "group_size", "grid"), ("budget", "tiers")
 def matching(glob: str, groups: list[Group]) -> list[Group]:
     """The weights that a glob names by any of their modules. Naming none is an error."""
     if not isinstance(glob, str):
-        raise TypeError(f"a module-name glob is a string, got {glob!r}")
+        raise InputTypeError(f"a module-name glob is a string, got {glob!r}")
     found = [g for g in groups if any(fnmatchcase(name, glob) or name == glob for name in g.names)]
     if not found:
         tables = [group.name for group in groups if group.is_looked_up]
-        raise ValueError(
+        raise InputError(
             f"{glob!r} matches no Embedding, EmbeddingBag or Linear; the model's tables are "
             + (", ".join(tables[:8]) + ", ..." * (len(tables) > 8) or "none")
         )
@@ -36,9 +37,11 @@ def most_specific_last(globs: Iterable[str]) -> list[str]:
 def overridden(settings: Settings, glob: str, changes: Mapping[str, Any]) -> Settings:
     """`changes` on top of `settings`. Asking for one kind of table drops the other's settings."""
     if not isinstance(changes, Mapping):
-        raise TypeError(f"overrides[{glob!r}] must be a dict of settings or None, got {changes!r}")
+        raise InputTypeError(
+            f"overrides[{glob!r}] must be a dict of settings or None, got {changes!r}"
+        )
     for key in changes.keys() - set(_KEYWORDS):
-        raise ValueError(f"overrides[{glob!r}] has {key!r}; it takes {', '.join(_KEYWORDS)}")
+        raise InputError(f"overrides[{glob!r}] has {key!r}; it takes {', '.join(_KEYWORDS)}")
     given = {key: value for key, value in changes.items() if key != "importance"}
     for kind, other in ((_PACKED, _ADAPTIVE), (_ADAPTIVE, _PACKED)):
         if any(changes.get(key) is not None for key in kind):
@@ -46,4 +49,4 @@ def overridden(settings: Settings, glob: str, changes: Mapping[str, Any]) -> Set
     try:
         return replace(settings, **given)
     except ValueError as error:
-        raise ValueError(f"overrides[{glob!r}]: {error}") from None
+        raise InputError(f"overrides[{glob!r}]: {error}") from None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from embpack.errors import InputError
 from embpack.nn import float_matrix, module_kind
 from embpack.quantizers import Statistics
 from embpack.quantizers.statistics import blend
@@ -77,7 +78,7 @@ class Observer:
         for chunk in rows.split(max(1, CHUNK_VALUES // classes)):
             total += chunk.softmax(1, dtype=torch.float32).sum(0).cpu()
         if not total.isfinite().all():
-            raise ValueError("the model gave NaN or infinity during calibration")
+            raise InputError("the model gave NaN or infinity during calibration")
 
     def statistics(self, *, lookup_share: float = 0.5) -> dict[str, Statistics]:
         """Importance is `lookup_share` the ids that were seen, and otherwise the predictions."""
@@ -151,5 +152,5 @@ def observe_batches(
             model(*arguments, **keywords)
             seen += 1
     if not seen:
-        raise ValueError("calibration holds no batches")
+        raise InputError("calibration holds no batches")
     return observer.statistics()

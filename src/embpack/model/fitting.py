@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 
 from embpack.formats import AdaptiveFormat, dtype_name
+from embpack.model.planning import Plan, PlannedTable, naming
+from embpack.model.report import QuantizedEntry, Report
 from embpack.quantizers import Settings, Statistics, fit
 from embpack.quantizers.allocation import BudgetError
-from embpack.surgery.planning import Plan, PlannedTable, naming
-from embpack.surgery.report import QuantizedEntry, Report
 from embpack.tables import Table
 
 Progress = Callable[[str], None]

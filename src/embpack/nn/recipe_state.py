@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from embpack.nn import float_matrix, module_kind
-from embpack.ptq.activations import (
+from embpack.errors import InputError
+from embpack.nn.activations import (
     PLACES,
     STATE_KEY,
     ActivationQuantizer,
@@ -16,6 +16,7 @@ from embpack.ptq.activations import (
     attach,
     detach,
 )
+from embpack.nn.conversion import float_matrix, module_kind
 
 VERSION = 1
 RECIPE_ATTRIBUTE = "_embpack_recipe"
@@ -61,13 +62,13 @@ def _build(module: Any, name: str, entry: Any) -> ActivationQuantizer:
         fields = {**entry}
         quantizer = _KINDS[fields.pop("granularity")](**fields)
         if place not in PLACES or module_kind(module) is None:
-            raise ValueError("no activation is quantized there")
+            raise InputError("no activation is quantized there")
         rows, width = float_matrix(module).shape
         channels = rows if place == "act_out" and module_kind(module) == "linear" else width
         if isinstance(quantizer, ChannelQuantizer) and len(quantizer.scales) != channels:
-            raise ValueError(f"it has {len(quantizer.scales)} scales for {channels} channels")
+            raise InputError(f"it has {len(quantizer.scales)} scales for {channels} channels")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"the saved range of {name!r} does not fit this model: {error}") from None
+        raise InputError(f"the saved range of {name!r} does not fit this model: {error}") from None
     return quantizer
 
 
@@ -78,13 +79,13 @@ def restore(model: nn.Module, description: Any, rename: Callable[[str], str | No
     """
     description = description or {"version": VERSION, "activations": {}}
     if not isinstance(description, dict) or description.get("version") != VERSION:
-        raise ValueError(
+        raise InputError(
             f"the saved activation ranges are not of version {VERSION}; "
             "a newer embpack may read them"
         )
     recipe, activations = description.get("recipe"), description.get("activations")
     if not isinstance(recipe, str | None) or not isinstance(activations, dict):
-        raise ValueError("the saved recipe or activation ranges are damaged")
+        raise InputError("the saved recipe or activation ranges are damaged")
     modules = dict(model.named_modules(remove_duplicate=False))
     built = []
     for name, entry in activations.items():

@@ -6,6 +6,3 @@ from torch import nn
 
 # Given a model that it knows, a selector returns the modules in it to quantize by default.
 SELECTORS: list[Callable[[nn.Module], Iterable[nn.Module] | None]] = []
-
-# A finisher is given every model whose tables were just swapped, loaded ones too.
-FINISHERS: list[Callable[[nn.Module], None]] = []

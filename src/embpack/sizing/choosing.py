@@ -7,20 +7,22 @@ from typing import Any
 import torch
 from torch import nn
 
+from embpack.errors import InputError
 from embpack.evaluation.options import Options
 from embpack.evaluation.run import Progress, silent
-from embpack.evaluation.sizing.probes import CosineProbe, KlProbe
-from embpack.evaluation.sizing.samples import UserTexts, language_samples, split_file
-from embpack.evaluation.sizing.search import Goal, Search, Trial, find_budget
 from embpack.evaluation.subjects import runner_for
-from embpack.evaluation.twins import Caster, twin
+from embpack.integrations.adopting import adopt_tables
 from embpack.integrations.opening import model_kind
 from embpack.integrations.quantizing import calibrate_plan
+from embpack.model.fitting import fit_plan
+from embpack.model.planning import Plan
+from embpack.model.report import Report
+from embpack.model.twins import Caster, twin
+from embpack.nn.swap import swap_tables
 from embpack.quantizers.adaptive import BudgetError
-from embpack.surgery import swap_tables
-from embpack.surgery.fitting import fit_plan
-from embpack.surgery.planning import Plan
-from embpack.surgery.report import Report
+from embpack.sizing.probes import CosineProbe, KlProbe
+from embpack.sizing.samples import UserTexts, language_samples, split_file
+from embpack.sizing.search import Goal, Search, Trial, find_budget
 from embpack.tables import Table
 from embpack.texts import FilePath
 
@@ -63,15 +65,16 @@ def quantize_to_goal(
     search = find_budget(goal, attempt, confirm)
     tables, report = fitted[search.chosen.budget]
     swap_tables(model, tables)
+    adopt_tables(model)
     return report, search
 
 
 def _texts_for(model: nn.Module, goal: Goal, calibration: FilePath | None) -> UserTexts:
     kind = model_kind(model)
     if goal.max_kl is not None and kind == "encoder":
-        raise ValueError("an encoder has no logits for --max-kl: use --min-cosine")
+        raise InputError("an encoder has no logits for --max-kl: use --min-cosine")
     if goal.min_cosine is not None and kind == "causal":
-        raise ValueError("--min-cosine is for an encoder: use --max-kl for a language model")
+        raise InputError("--min-cosine is for an encoder: use --max-kl for a language model")
     if calibration is None:
         return UserTexts([], [], [])
     return split_file(calibration, by_line=goal.min_cosine is not None)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from embpack.errors import InputError
 from embpack.quantizers.settings import LEAST_BUDGET, MOST_BUDGET
 
 FIRST_BUDGET = 3.5
@@ -16,7 +17,7 @@ USUAL_SLOPE, LEAST_SLOPE = math.log(4), math.log(2)
 TINY = 1e-12
 
 
-class GoalMissedError(ValueError):
+class GoalMissedError(InputError):
     """Not even the largest budget meets the limit."""
 
 
@@ -29,11 +30,11 @@ class Goal:
 
     def __post_init__(self) -> None:
         if (self.max_kl is None) == (self.min_cosine is None):
-            raise ValueError("give --max-kl for a language model, or --min-cosine for an encoder")
+            raise InputError("give --max-kl for a language model, or --min-cosine for an encoder")
         if self.max_kl is not None and not 0 < self.max_kl < math.inf:
-            raise ValueError(f"--max-kl must be above 0, got {self.max_kl}")
+            raise InputError(f"--max-kl must be above 0, got {self.max_kl}")
         if self.min_cosine is not None and not 0 < self.min_cosine < 1:
-            raise ValueError(f"--min-cosine must lie between 0 and 1, got {self.min_cosine}")
+            raise InputError(f"--min-cosine must lie between 0 and 1, got {self.min_cosine}")
 
     @property
     def loss(self) -> float:
@@ -98,7 +99,7 @@ def find_budget(
                 trials.append(trial)
             continue
         if not trials:
-            raise ValueError("the tables are too small for any budget: use --bits")
+            raise InputError("the tables are too small for any budget: use --bits")
         best = _best(trials, aim, too_small)
         best.unseen_loss = confirm(best.budget)
         if best.unseen_loss <= goal.loss and best.loss <= goal.loss:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from embpack.nn import QuantizedModule, pack_module
-from embpack.nn.conversion import check_packable
-from embpack.surgery.adapters import FINISHERS
+from embpack.errors import InputError, naming
+from embpack.nn.base import QuantizedModule
+from embpack.nn.conversion import check_packable, pack_module
 from embpack.tables import Table
 
 
@@ -18,15 +18,11 @@ def swap_tables(model: nn.Module, tables: Mapping[str, Table]) -> None:
     modules = dict(model.named_modules(remove_duplicate=False))
     for name, table in tables.items():
         if name not in modules:
-            raise ValueError(f"{type(model).__name__} has no module named {name!r}")
-        try:
+            raise InputError(f"{type(model).__name__} has no module named {name!r}")
+        with naming(f"cannot give {name or 'the module'} a table"):
             check_packable(modules[name], table)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"cannot give {name or 'the module'} a table: {error}") from None
     for name, table in tables.items():
         pack_module(modules[name], table)
-    for finish in FINISHERS:
-        finish(model)
 
 
 def packed_tables(model: nn.Module) -> dict[tuple[str, ...], Table]:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from embpack.surgery.calibration import observe_batches
+from embpack.model.calibration import observe_batches
 
 
 class Tied(nn.Module):

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embpack.errors import InputError, InputTypeError
 from embpack.formats.targets import get_target
+from embpack.model import finding
+from embpack.model.finding import Group
+from embpack.model.overrides import Overrides, matching, most_specific_last, overridden
+from embpack.model.report import SkippedEntry, model_bytes
 from embpack.quantizers import Settings
 from embpack.quantizers.allocation import allocate
 from embpack.quantizers.settings import DEFAULT_BUDGET
 from embpack.quantizers.statistics import checked_importance
 from embpack.quantizers.survey import check_matrix, survey
-from embpack.surgery import finding
-from embpack.surgery.finding import Group
-from embpack.surgery.overrides import Overrides, matching, most_specific_last, overridden
-from embpack.surgery.report import SkippedEntry, model_bytes
 
 Counts = Tensor | Sequence[float]
 Importance = Counts | Mapping[str, Counts]
@@ -133,7 +134,7 @@ class _Wishes:
 
 def _no_table_found(model: nn.Module, skipped: list[SkippedEntry]) -> ValueError:
     causes = "; ".join(map(str, skipped[:4])) + "; ..." * (len(skipped) > 4)
-    return ValueError(
+    return InputError(
         f"found no table to quantize in {type(model).__name__}: "
         + (causes or "it has no nn.Embedding or nn.EmbeddingBag")
     )
@@ -154,9 +155,9 @@ def plan_tables(
     word. A glob that matches any of a table's tied modules speaks for all of them.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be an nn.Module, got {type(model).__name__}")
+        raise InputTypeError(f"the model must be an nn.Module, got {type(model).__name__}")
     if not isinstance(overrides or {}, Mapping):
-        raise TypeError(f"overrides maps globs to settings or None, got {overrides!r}")
+        raise InputTypeError(f"overrides maps globs to settings or None, got {overrides!r}")
     wishes, overrides = _Wishes(model, settings), overrides or {}
     if only:
         wishes.keep_only(only)

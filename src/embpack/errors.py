@@ -1,0 +1,81 @@
+"""The errors that mean bad input. Each is also the built-in error that a caller would expect."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+
+class Error(Exception):
+    """embpack refused what it was given. Any other exception from it is a fault of its own."""
+
+
+class InputError(Error, ValueError):
+    """A value, a setting or a file's contents."""
+
+
+class InputTypeError(Error, TypeError):
+    """An argument of the wrong type, or a call that its object does not allow."""
+
+
+class OutOfRangeError(Error, IndexError):
+    """An id that the table does not have."""
+
+
+class MissingFileError(Error, FileNotFoundError):
+    """A file, a folder or a hub model."""
+
+
+class PathTakenError(Error, FileExistsError):
+    """An output that would replace something."""
+
+
+class NotAFileError(Error, IsADirectoryError):
+    """A folder where a file is needed."""
+
+
+class NotAFolderError(Error, NotADirectoryError):
+    """A file where a folder is needed."""
+
+
+class AccessError(Error, PermissionError):
+    """A path that may not be written."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional dependency is not installed."""
+
+
+_AS_FLAGS = ContextVar("as_flags", default=False)
+_FLAG_NAMES = {"recipe": "ptq"}
+
+
+@contextmanager
+def speaking_in_flags() -> Iterator[None]:
+    """For the command line: inside the block, `option` names flags."""
+    token = _AS_FLAGS.set(True)
+    try:
+        yield
+    finally:
+        _AS_FLAGS.reset(token)
+
+
+def option(keyword: str, value: object = None) -> str:
+    """A setting as the caller would write it: `target="onnx"` in Python, or `--target onnx`."""
+    if not _AS_FLAGS.get():
+        shown = json.dumps(value) if isinstance(value, str | list) else value
+        return f"{keyword}={'' if value is None else shown}"
+    flag = _FLAG_NAMES.get(keyword, keyword).replace("_", "-")
+    if value is None or isinstance(value, bool):
+        return f"--no-{flag}" if value is False else f"--{flag}"
+    return f"--{flag} {' '.join(value) if isinstance(value, list) else value}"
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Say what a refusal inside the block is about."""
+    try:
+        yield
+    except (InputError, InputTypeError) as error:
+        error.args = (f"{subject}: {error}",)
+        raise

@@ -1,0 +1,77 @@
+"""Long work says how far it is here, and whoever started it chooses how that is shown."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_LINES_A_TASK = 4
+
+
+class Listener:
+    """Hears nothing. A subclass overrides what it shows."""
+
+    def note(self, line: str) -> None:
+        """A step has begun, or there is something that the user should know."""
+
+    def advance(self, task: str, done: int, total: int) -> None:
+        """So many of a task's steps are done."""
+
+
+class Lines(Listener):
+    """Words it all as a few lines, for a log."""
+
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self._write = write
+        self._shown: dict[str, int] = {}
+
+    def note(self, line: str) -> None:
+        self._write(line)
+
+    def advance(self, task: str, done: int, total: int) -> None:
+        step = _LINES_A_TASK * done // total
+        if step != self._shown.get(task):
+            self._shown[task] = step
+            self._write(f"{task}: {100 * step // _LINES_A_TASK}%")
+
+
+class Counts(Listener):
+    """Passes on the counts alone."""
+
+    def __init__(self, count: Callable[[str, int, int], None]) -> None:
+        self._count = count
+
+    def advance(self, task: str, done: int, total: int) -> None:
+        self._count(task, done, total)
+
+
+_LISTENER: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(listener: Listener | None) -> Iterator[None]:
+    """Send the block's progress to `listener`. With None, it goes where it went before."""
+    token = _LISTENER.set(listener or _LISTENER.get())
+    try:
+        yield
+    finally:
+        _LISTENER.reset(token)
+
+
+def note(line: str) -> None:
+    if listener := _LISTENER.get():
+        listener.note(line)
+
+
+def advance(task: str, done: int, total: int) -> None:
+    if listener := _LISTENER.get():
+        listener.advance(task, done, total)
+
+
+def track(task: str, steps: Collection[T]) -> Iterator[T]:
+    """Yield each step, and count it as done when the next is asked for."""
+    for done, step in enumerate(steps, start=1):
+        yield step
+        advance(task, done, len(steps))
