@@ -126,7 +126,7 @@ def test_running_out_of_disk_keeps_the_old_file(table, path):
 def test_a_truncated_or_foreign_file_is_named(table, path, damage):
     embpack.save(table, path)
     path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(ValueError, match=r"saved\.safetensors is truncated"):
+    with pytest.raises(ValueError, match=r"saved\.safetensors is (truncated|a Git LFS)"):
         embpack.load(path)
 
 

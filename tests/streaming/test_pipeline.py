@@ -157,7 +157,7 @@ def test_a_source_that_changes_during_the_run_gives_no_output(source, out):
 def test_a_full_disk_keeps_the_old_output_and_the_work(source, out, weight, monkeypatch):
     embpack.save(embpack.quantize(weight[:9]), out)
     old = out.read_bytes()
-    with pytest.raises(FileExistsError, match="--force"):
+    with pytest.raises(FileExistsError, match="force=True"):
         embpack.quantize_file(source, out)
 
     def full(*_):

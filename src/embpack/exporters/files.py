@@ -1,15 +1,15 @@
 """Writes an export whole or not at all, with the folder that lets `embpack eval` run it."""
 
 import json
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from embpack.errors import InputError, MissingFileError, NotAFileError, NotAFolderError
+from embpack import storage
+from embpack.errors import InputError, MissingFileError
+from embpack.integrations.transformers.hub import companion_files
 
 VERSION = 1
 _MANIFEST = "export.json"
@@ -40,6 +40,7 @@ def write_companion(path: Path, manifest: Manifest, *savables: Any) -> None:
 
 def read_manifest(path: Path) -> Manifest:
     """The manifest of the exported file at `path`."""
+    storage.settle(path)
     file = companion_folder(path) / _MANIFEST
     if not path.is_file():
         raise MissingFileError(f"no such file: {path}")
@@ -57,23 +58,18 @@ def read_manifest(path: Path) -> Manifest:
         raise InputError(f"cannot read {file}: {error}") from None
 
 
-@contextmanager
-def staged(path: Path, *, folder: bool = False) -> Iterator[Path]:
-    """Gives a stand-in for `path`. What is written beside it moves into place only on success."""
-    if path.is_dir() and not folder:
-        raise NotAFileError(f"{path} is a folder; give the name of the file to write")
-    if path.is_file() and folder:
-        raise NotAFolderError(f"{path} is a file; this target writes a folder")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=path.parent, prefix=".embpack-") as scratch:
-        draft = Path(scratch) / path.name
-        yield draft
-        if path.is_dir():  # whatever else the user keeps there stays
-            for written in draft.iterdir():
-                written.replace(path / written.name)
-            return
-        if (companion_folder(path) / _MANIFEST).is_file():
-            shutil.rmtree(companion_folder(path))
-        # The file itself goes last, so that it never appears without what it refers to.
-        for written in sorted(Path(scratch).iterdir(), key=lambda entry: entry == draft):
-            written.replace(path.with_name(written.name))
+def _old_companion(path: Path) -> Iterator[str]:
+    folder = companion_folder(path)
+    if (folder / _MANIFEST).is_file():
+        for name in (_MANIFEST, *companion_files(folder)):
+            yield f"{folder.name}/{name}"
+
+
+def staged(path: Path, *, folder: bool = False) -> AbstractContextManager[Path]:
+    """Gives a stand-in for `path`. What is written beside it moves into place only on success.
+
+    The stand-in for a folder exists, and is empty.
+    """
+    if folder:
+        return storage.staged_folder(path, listing=None)
+    return storage.staged_file(path, stale=_old_companion(path), follow_link=False)

@@ -1,7 +1,7 @@
 """Saves a transformers or sentence-transformers model as a folder, atomically."""
 
-import json
-from collections.abc import Collection
+import shutil
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,48 +14,66 @@ from embpack.integrations.sentence_transformers import (
     is_sentence_transformer,
     save_sentence_transformer,
 )
-from embpack.integrations.transformers.hub import load_tokenizer
+from embpack.integrations.transformers import hub
+from embpack.integrations.transformers.revisions import revision_of
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn.swap import packed_tables
-from embpack.storage import FORMAT_VERSION, MODEL_FILE, staged_folder
+from embpack.storage import MODEL_FILE, staged_folder
 from embpack.storage.alignment import tidy_file
-from embpack.storage.header import reporting_write_errors
+from embpack.storage.atomic import listed_files
 from embpack.storage.modules import INDEX_FILE
 from embpack.texts import FilePath
 
-# Lists what embpack wrote, so that a later save replaces those files and no others.
-LISTING = "embpack.json"
+_GENERATION_FILE = "generation_config.json"
 # Files of an earlier model or tokenizer that would be read together with the new one's.
-_MODEL_FILES = (MODEL_FILE, INDEX_FILE, "generation_config.json", "modules.json")
-_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_MODEL_FILES = (MODEL_FILE, INDEX_FILE, _GENERATION_FILE, "modules.json")
+_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", *hub.TEMPLATE_FILES)
 
 
-def _listed_files(folder: Path) -> list[str]:
-    try:
-        return list(map(str, json.loads((folder / LISTING).read_bytes())["files"]))
-    except (OSError, ValueError, KeyError, TypeError):  # without a list, nothing is ours
-        return []
-
-
-def _stale_files(folder: Path, *, new_tokenizer: bool) -> list[str]:
-    names = _listed_files(folder)
+def _stale_files(folder: Path, *, new_tokenizer: bool) -> Iterator[str]:
+    """Those of a model that another program saved there. Ours are listed."""
     if (folder / "config.json").exists():
-        names += [*_MODEL_FILES, *(file.name for file in folder.glob("model-*-of-*.safetensors"))]
-        names += _TOKENIZER_FILES if new_tokenizer else ()
-    return names
+        yield from _MODEL_FILES
+        yield from (file.name for file in folder.glob("model-*-of-*.safetensors"))
+        if new_tokenizer and (_is_users(folder, "config.json") or _has_users_tokenizer(folder)):
+            yield from _TOKENIZER_FILES
+
+
+def _is_users(folder: Path, name: str) -> bool:
+    return (folder / name).exists() and name not in listed_files(folder)
 
 
 def _has_users_tokenizer(folder: Path) -> bool:
-    name = "tokenizer_config.json"
-    return (folder / name).exists() and name not in _listed_files(folder)
+    return _is_users(folder, "tokenizer_config.json")
+
+
+def _source_name(model: Any) -> str | None:
+    name = model.name_or_path
+    return name if name and not Path(name).is_file() else None
 
 
 def own_tokenizer(model: Any) -> Any:
     """The tokenizer of the folder or hub model that this one was loaded from, if there is one."""
     with suppress(FileNotFoundError):
-        if model.name_or_path and not Path(model.name_or_path).is_file():
-            return load_tokenizer(model.name_or_path)
+        if name := _source_name(model):
+            return hub.load_tokenizer(name, revision=revision_of(model))
     return None
+
+
+def own_processor_files(model: Any) -> dict[str, Path]:
+    """What the model's source has for images, sound and generation, by name in its folder.
+
+    They are copied, since opening a processor can take libraries that saving it does not need.
+    """
+    with suppress(FileNotFoundError):
+        if name := _source_name(model):
+            revision = revision_of(model)
+            generation = hub.find_files(name, [_GENERATION_FILE], revision=revision)
+            if found := hub.find_files(name, hub.PROCESSOR_FILES, revision=revision):
+                parts = (*hub.TEMPLATE_FILES, *hub.NESTED_FILES)
+                found |= hub.find_files(name, parts, revision=revision)
+            return generation | found
+    return {}
 
 
 def check_savable(model: Any, tables: Collection[nn.Module]) -> None:
@@ -77,10 +95,11 @@ def save_folder(model: Any, path: FilePath, *, tokenizer: Any = None) -> None:
     """Replace the model in `path`, and keep whatever else the folder holds."""
     check_savable(model, [model.get_submodule(names[0]) for names in packed_tables(model)])
     is_pipeline = is_sentence_transformer(model)  # it saves its own tokenizer
-    if tokenizer is None and not is_pipeline and not _has_users_tokenizer(Path(path)):
-        tokenizer = own_tokenizer(model)
-    stale = _stale_files(Path(path), new_tokenizer=is_pipeline or tokenizer is not None)
-    with reporting_write_errors(path), staged_folder(path, stale=stale) as folder:
+    target, stale = Path(path), list[str]()
+    with staged_folder(target, stale=stale) as folder:
+        if tokenizer is None and not is_pipeline and not _has_users_tokenizer(target):
+            tokenizer = own_tokenizer(model)
+        stale += _stale_files(target, new_tokenizer=is_pipeline or tokenizer is not None)
         if is_pipeline:
             save_sentence_transformer(model, folder)
         else:
@@ -89,8 +108,9 @@ def save_folder(model: Any, path: FilePath, *, tokenizer: Any = None) -> None:
             tokenizer.save_pretrained(folder)
         for file in sorted(folder.rglob("*.safetensors")):
             tidy_file(file)
-        files = [
-            file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()
-        ]
-        listing = {"version": FORMAT_VERSION, "files": sorted(files)}
-        (folder / LISTING).write_text(json.dumps(listing, indent=2) + "\n")
+        for name, file in ({} if is_pipeline else own_processor_files(model)).items():
+            # Beside another program's model, such a file is that model's and not the user's.
+            is_kept = _is_users(target, name) and not _is_users(target, "config.json")
+            if not (folder / name).exists() and (name in stale or not is_kept):
+                (folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, folder / name)

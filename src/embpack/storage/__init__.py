@@ -1,7 +1,7 @@
 """Tables and models in safetensors files: versioned, written atomically, checked, mapped."""
 
-from embpack.storage.atomic import check_output, staged_file, staged_folder
-from embpack.storage.header import Entry, Header, map_tensors, read_header
+from embpack.storage.atomic import check_output, settle, staged_file, staged_folder
+from embpack.storage.header import Entry, Header, map_tensors, read_header, write_tensors
 from embpack.storage.manifest import FORMAT_VERSION, table_file_metadata
 from embpack.storage.modules import MODEL_FILE, load_module, save_module
 from embpack.storage.tables import TABLES_FILE, load_tables, save_tables
@@ -19,7 +19,9 @@ __all__ = [
     "read_header",
     "save_module",
     "save_tables",
+    "settle",
     "staged_file",
     "staged_folder",
     "table_file_metadata",
+    "write_tensors",
 ]

@@ -1,27 +1,45 @@
-"""Replaces a file or a folder so that a crash or a full disk leaves the old one whole."""
+"""Writes a file, or several that belong together, so that no failure costs the old ones.
 
-import ctypes
+New files are made in a hidden work folder beside their places, which one writer uses at a time.
+"""
+
 import errno
+import filecmp
+import json
 import os
-import secrets
+import re
 import shutil
-import sys
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from embpack.errors import AccessError, NotAFileError, NotAFolderError, PathTakenError
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from embpack.errors import (
+    AccessError,
+    Error,
+    InputError,
+    NotAFileError,
+    NotAFolderError,
+    PathTakenError,
+    option,
+)
+from embpack.storage.switching import JOURNAL, Switch, is_inside, sync
 from embpack.texts import FilePath
 
-_LINUX = sys.platform == "linux"
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+LISTING = "embpack.json"
+_LISTING_VERSION = 1
+_WORK = ".embpack-save"
+# How the system, Rust's libraries and numpy word it.
+_NO_ROOM = re.compile(r"No space left|[Qq]uota exceeded|\d+ requested and \d+ written")
 
 
 def check_output(path: FilePath, *, force: bool) -> None:
     """Refuse, before any work is done, a path that is taken or that cannot be written."""
     path = Path(path)
-    if not force and path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise PathTakenError(f"{path} already exists; pass --force to replace it")
+    if not force and path.exists() and not _is_vacant(path):
+        raise PathTakenError(f"{path} already exists; pass {option('force', True)} to replace it")
     folder = next(place for place in (path, *path.absolute().parents) if place.exists())
     if not folder.is_dir() and folder != path:
         raise NotAFolderError(f"cannot write {path}: {folder} is a file")
@@ -29,116 +47,188 @@ def check_output(path: FilePath, *, force: bool) -> None:
         raise AccessError(f"cannot write {path}: permission denied")
 
 
-@contextmanager
-def _scratch(folder: Path, name: str) -> Iterator[Path]:
-    scratch = folder / f".{name[:100]}.partial-{secrets.token_hex(4)}"
-    scratch.mkdir(parents=True)
+def _is_vacant(path: Path) -> bool:
+    """What a killed save left does not count."""
+    return path.is_dir() and all(entry.name.startswith(_WORK) for entry in path.iterdir())
+
+
+def _still_names(path: Path, descriptor: int) -> bool:
     try:
-        yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _files(folder: Path) -> list[Path]:
-    """Everything but real folders, relative to `folder`."""
-    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return sorted(path.relative_to(folder) for path in found)
-
-
-def _settle(scratch: Path) -> None:
-    """Get the new files onto the disk, readable as the umask says: safetensors makes them 600."""
-    mode = scratch.stat().st_mode & 0o666
-    for name in _files(scratch):
-        (scratch / name).chmod((scratch / name).stat().st_mode | mode)
-        with (scratch / name).open("rb+") as file:
-            os.fsync(file.fileno())
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False
 
 
 @contextmanager
-def staged_file(path: FilePath) -> Iterator[Path]:
+def locked(lock: Path, *, wait: bool = True) -> Iterator[None]:
+    """Keeps out other threads and processes. The system drops the lock of one that is killed.
+
+    The lock's folder is made if need be, and removed again if nothing came into it.
+    """
+    made = [folder for folder in lock.parents if not folder.exists()]
+    try:
+        while True:
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            with lock.open("ab") as file, FileLock(lock, timeout=-1 if wait else 0):
+                if _still_names(lock, file.fileno()):  # else its last holder removed it meanwhile
+                    try:
+                        yield
+                    finally:
+                        with suppress(OSError):
+                            lock.unlink()
+                    return
+    except Timeout:
+        raise PathTakenError(f"another process is writing {lock.with_suffix('')}") from None
+    finally:
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()
+
+
+@contextmanager
+def reporting_write_errors(path: FilePath) -> Iterator[None]:
+    """Each library has its own exception for a full disk, and some do not give the cause."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        folder = next(p for p in (Path(path), *Path(path).absolute().parents) if p.exists())
+        if _NO_ROOM.search(str(error)) or not shutil.disk_usage(folder).free:
+            message = "the disk is full (No space left on device)"
+            raise OSError(errno.ENOSPC, message, os.fspath(path)) from error
+        is_nameless = isinstance(error, OSError) and error.errno and not error.filename
+        if is_nameless or isinstance(error, SafetensorError):
+            raise OSError(f"could not write {path}: {error}") from None
+        raise
+
+
+def _work_folder(path: Path, *, is_folder: bool) -> Path:
+    if is_folder:
+        return path.resolve() / _WORK
+    return path.parent.resolve() / f".{os.fsdecode(os.fsencode(path.name)[:200])}{_WORK}"
+
+
+def _lock_of(work: Path) -> Path:
+    return work.with_name(f"{work.name}.lock")
+
+
+def _recover(work: Path) -> None:
+    """With the lock held, whatever is in the work folder is a killed writer's."""
+    if (work / JOURNAL).exists():
+        try:
+            Switch.resume(work).complete()
+        except InputError as error:
+            raise InputError(
+                f"a save into {work.parent} was interrupted, and cannot be completed: {error}. "
+                f"Take what you need from {work}, and delete that folder"
+            ) from None
+    if work.exists():
+        shutil.rmtree(work)
+
+
+def settle(path: FilePath) -> None:
+    """Call it before reading a folder or an exported file: it completes an interrupted save.
+
+    It writes nothing unless there is one, and waits for a save that is moving its files just now.
+    """
+    work = _work_folder(Path(path), is_folder=Path(path).is_dir())
+    if os.path.exists(work / JOURNAL):  # noqa: PTH110 (Path's raises for another user's folder)
+        try:
+            with locked(_lock_of(work)):
+                _recover(work)
+        except OSError as error:
+            raise AccessError(
+                f"a save of {path} was interrupted, and cannot be completed here ({error}): "
+                "load it once where it can be written, or load a copy with its hidden files"
+            ) from None
+
+
+def _files(folder: Path) -> list[str]:
+    found = (path for path in folder.rglob("*") if not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in found)
+
+
+def _commit(work: Path, stale: Iterable[str], last: str | None) -> None:
+    folder, new = work.parent, work / "new"
+    written = _files(new)
+    for name in written:  # safetensors makes its files 600, whatever the umask
+        (new / name).chmod((new / name).stat().st_mode | new.stat().st_mode & 0o666)
+        sync(new / name)
+    # numpy drops the error of its last, buffered write. On a full disk, this one fails too.
+    (work / "room").write_bytes(b"\1")
+    leaving = (Path(name).as_posix() for name in stale if is_inside(folder, name))
+    names = {*written, *(name for name in leaving if (folder / name).is_file())}
+    switch = Switch.plan(work, sorted(names, key=lambda name: (name == last, name)))
+    filecmp.clear_cache()
+    changed = [
+        name
+        for name, (before, after) in switch.marks.items()
+        if before != after or not filecmp.cmp(folder / name, new / name, shallow=False)
+    ]
+    if len(changed) > 1 or not all(n in written and (folder / n).parent.is_dir() for n in changed):
+        switch.run()
+        return
+    for name in sorted(written, key=changed.__contains__):  # one rename makes all the difference
+        (new / name).replace(folder / name)
+    sync(folder)
+
+
+@contextmanager
+def _staged(path: Path, stale: Iterable[str], *, is_folder: bool) -> Iterator[Path]:
+    check_output(path, force=True)
+    work = _work_folder(path, is_folder=is_folder)
+    with reporting_write_errors(path), locked(_lock_of(work)):
+        _recover(work)
+        try:
+            with reporting_write_errors(path):  # while the disk is still as full
+                (work / "new").mkdir(parents=True)
+                yield work / "new" if is_folder else work / "new" / path.name
+                _commit(work, stale, None if is_folder else path.name)
+        finally:
+            if not (work / JOURNAL).exists():
+                shutil.rmtree(work, ignore_errors=True)
+
+
+def staged_file(
+    path: FilePath, *, stale: Iterable[str] = (), follow_link: bool = True
+) -> AbstractContextManager[Path]:
     """A path to write to, which becomes `path` if the block succeeds.
 
-    The old file is replaced and never rewritten, so a process that has it mapped is not disturbed.
+    Files that are written beside it come along, and the files `stale` beside `path` go. The old
+    file is replaced and never rewritten, so a process that has it mapped is not disturbed.
     """
-    target = Path(path).resolve()
-    if target.is_dir():
-        raise NotAFileError(f"{path} is a folder, and a file is to be written")
-    check_output(path, force=True)
-    with _scratch(target.parent, target.name) as scratch:
-        yield scratch / target.name
-        _settle(scratch)
-        (scratch / target.name).replace(target)
+    target = Path(path).resolve() if follow_link else Path(path).absolute()
+    if target.exists() and not target.is_file():
+        kind = "a folder" if target.is_dir() else "a device or a pipe"
+        raise NotAFileError(f"{path} is {kind}; give the name of the file to write")
+    return _staged(target, stale, is_folder=False)
+
+
+def listed_files(folder: Path, listing: str = LISTING) -> list[str]:
+    """What the last `staged_folder` wrote there. Without a list, nothing is ours."""
+    try:
+        return list(map(str, json.loads((folder / listing).read_bytes())["files"]))
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
 
 
 @contextmanager
 def staged_folder(
-    path: FilePath, *, force: bool = True, stale: Collection[str] = ()
+    path: FilePath, *, stale: Iterable[str] = (), listing: str | None = LISTING
 ) -> Iterator[Path]:
     """An empty folder to fill, whose files appear in `path` together if the block succeeds.
 
-    What `path` already holds is kept, except for files of the same names and those in `stale`.
+    Nothing in `path` is touched but files of the same names, those that the last save recorded in
+    the file `listing`, and those in `stale`, which is read when the block ends.
     """
-    target = Path(path).resolve()
-    if target.is_file():
+    target, leaving = Path(path).resolve(), list[str]()
+    if target.exists() and not target.is_dir():
         raise NotAFolderError(f"{path} is a file, and a folder is to be written")
-    check_output(path, force=force)
-    movable = not target.exists() or _can_be_renamed(target)
-    with _scratch(target.parent if movable else target, target.name) as scratch:
-        yield scratch
-        _settle(scratch)
-        if not target.exists():
-            scratch.rename(target)
-            return
-        written = _files(scratch)
-        names = {*written, *map(Path, stale)}
-        replaced = {name for name in _files(target) if name in names}
-        if replaced and movable:
-            _carry_over(target, scratch, replaced)
-            _exchange(scratch, target)
-        else:
-            _move_files(scratch, target, written, replaced)
-
-
-def _can_be_renamed(folder: Path) -> bool:
-    in_use = os.path.ismount(folder) or Path.cwd().is_relative_to(folder)
-    return not in_use and os.access(folder.parent, os.W_OK)
-
-
-def _carry_over(old: Path, new: Path, dropped: set[Path]) -> None:
-    def link(source: str, destination: str) -> None:
-        try:
-            os.link(source, destination)
-        except OSError:  # a file system without hard links
-            shutil.copy2(source, destination)
-
-    def ignored(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if Path(folder, name).relative_to(old) in dropped]
-
-    shutil.copytree(old, new, symlinks=True, ignore=ignored, copy_function=link, dirs_exist_ok=True)
-
-
-def _exchange(new: Path, target: Path) -> None:
-    """Swap two folders: in one step where the system can, or else by way of a third name."""
-    rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None) if _LINUX else None
-    if rename is not None:
-        if not rename(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE):
-            return
-        code = ctypes.get_errno()
-        if code not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
-            raise OSError(code, os.strerror(code), str(target))
-    aside = target.rename(target.with_name(f"{target.name}.old-{secrets.token_hex(4)}"))
-    try:
-        new.rename(target)
-    except BaseException:
-        aside.rename(target)
-        raise
-    aside.rename(new)
-
-
-def _move_files(scratch: Path, target: Path, written: list[Path], replaced: set[Path]) -> None:
-    """Every byte is on the disk by now, and only renames remain."""
-    for name in written:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (scratch / name).replace(target / name)
-    for name in replaced.difference(written):
-        (target / name).unlink()
+    with _staged(target, leaving, is_folder=True) as draft:
+        yield draft
+        leaving += stale
+        if listing is not None:
+            leaving += listed_files(target, listing)
+            fields = {"version": _LISTING_VERSION, "files": _files(draft)}
+            (draft / listing).write_text(json.dumps(fields, indent=2) + "\n")

@@ -1,20 +1,20 @@
 """Reads a safetensors file's header, maps its tensors, and writes such a file."""
 
 import json
+import math
 import mmap
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from embpack.errors import InputError, MissingFileError
 from embpack.storage.atomic import staged_file
+from embpack.storage.sniffing import describe_file
 from embpack.texts import FilePath
 
 DTYPES = {
@@ -22,8 +22,13 @@ DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "C64": torch.complex64,
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8,
     "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
-    "BOOL": torch.bool,
+    "BOOL": torch.bool, "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
 }  # fmt: skip
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_ALIGNMENT = 64  # a cache line
+
+Layout = Mapping[str, tuple[str, tuple[int, ...], int]]  # each tensor's type, shape and bytes
 
 # Without it, Linux refuses a private mapping of a file larger than its memory.
 _MAP_NORESERVE = 0x4000
@@ -31,12 +36,16 @@ _MAP_NORESERVE = 0x4000
 
 @dataclass(frozen=True)
 class Entry:
-    """One tensor. `start` and `stop` count bytes from the beginning of the file."""
+    """One tensor. `start` and `stop` count bytes from the beginning of the file.
+
+    A tensor whose values are smaller than a byte appears as a vector of its bytes.
+    """
 
     dtype: torch.dtype
     shape: tuple[int, ...]
     start: int
     stop: int
+    declared: tuple[str, tuple[int, ...]]  # the type and shape in the file's own words
 
 
 @dataclass(frozen=True)
@@ -57,16 +66,18 @@ def read_header(path: FilePath) -> Header:
         try:
             safe_open(path, "numpy")
         except SafetensorError as error:
+            if kind := describe_file(path):
+                raise InputError(f"{path} is {kind}, not a safetensors file") from None
             raise InputError(f"{path} is truncated, damaged or not safetensors: {error}") from None
         length = int.from_bytes(file.read(8), "little")
         fields = json.loads(file.read(length))
     metadata = fields.pop("__metadata__", None) or {}
     entries = {}
     for name, field in fields.items():
-        if field["dtype"] not in DTYPES:
-            raise InputError(f"{path}: tensor {name!r} has the unsupported type {field['dtype']}")
         start, stop = (8 + length + offset for offset in field["data_offsets"])
-        entries[name] = Entry(DTYPES[field["dtype"]], tuple(field["shape"]), start, stop)
+        kind, shape = declared = field["dtype"], tuple(field["shape"])
+        seen = (DTYPES[kind], shape) if kind in DTYPES else (torch.uint8, (stop - start,))
+        entries[name] = Entry(*seen, start, stop, declared)
     return Header(path, metadata, entries)
 
 
@@ -92,25 +103,44 @@ def map_tensors(source: FilePath | Header) -> dict[str, Tensor]:
     return tensors
 
 
-@contextmanager
-def reporting_write_errors(path: FilePath) -> Iterator[None]:
-    """safetensors has an exception of its own for a full disk."""
-    try:
-        yield
-    except SafetensorError as error:
-        raise OSError(f"could not write {path}: {error}") from None
+def encode_header(
+    layout: Layout, metadata: Mapping[str, str], *, length: int | None = None
+) -> tuple[bytes, dict[str, int]]:
+    """The header for tensors that lie in this order, and the byte at which each starts.
+
+    It is padded to `length` bytes if it fits, or else so that the data starts on a cache line.
+    """
+    fields: dict[str, object] = {"__metadata__": dict(metadata)}
+    starts, end = {}, 0
+    for name, (kind, shape, size) in layout.items():
+        starts[name], end = end, end + size
+        fields[name] = {"dtype": kind, "shape": shape, "data_offsets": [starts[name], end]}
+    text = json.dumps(fields, separators=(",", ":"), ensure_ascii=False, sort_keys=True).encode()
+    if length is None or length < 8 + len(text):
+        length = -(-(8 + len(text)) // _ALIGNMENT) * _ALIGNMENT
+    header = (length - 8).to_bytes(8, "little") + text.ljust(length - 8)
+    return header, {name: length + start for name, start in starts.items()}
+
+
+def write_aligned(
+    path: Path, layout: Layout, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
+) -> None:
+    """The format allows no gaps, so the tensors of the roundest sizes go first."""
+    names = sorted(layout, key=lambda name: (-math.gcd(layout[name][2], _ALIGNMENT), name))
+    with path.open("wb") as file:
+        file.write(encode_header({name: layout[name] for name in names}, metadata)[0])
+        for name in filter(lambda name: layout[name][2], names):
+            values = tensors[name].detach().cpu().resolve_conj().resolve_neg().contiguous()
+            file.write(values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data)
 
 
 def write_tensors(path: FilePath, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     """Write a safetensors file atomically."""
-    separate, storages = {}, set()
     for name, tensor in tensors.items():
         if tensor.is_meta:
             raise InputError(f"{name} is on the meta device, so it has no values to save")
-        storage = tensor.device, tensor.untyped_storage().data_ptr()
-        tensor = tensor.detach().contiguous()
-        # safetensors refuses tensors that overlap.
-        separate[name] = tensor.clone() if storage in storages else tensor
-        storages.add(storage)
-    with reporting_write_errors(path), staged_file(path) as staged:
-        save_file(separate, staged, metadata)
+        if tensor.dtype not in _DTYPE_NAMES or tensor.layout != torch.strided:
+            raise InputError(f"cannot store {name}, of {tensor.dtype} and {tensor.layout}")
+    layout = {n: (_DTYPE_NAMES[t.dtype], tuple(t.shape), t.nbytes) for n, t in tensors.items()}
+    with staged_file(path) as draft:
+        write_aligned(draft, layout, tensors, metadata)

@@ -12,6 +12,7 @@ from embpack.errors import InputError, InputTypeError
 from embpack.nn.base import FORMAT_KEY
 from embpack.nn.recipe_state import describe, described_keys, restore
 from embpack.nn.swap import packed_tables, swap_tables
+from embpack.storage.atomic import settle
 from embpack.storage.header import write_tensors
 from embpack.storage.manifest import Manifest, Stored, TableRecord, read_stored, weight_key
 from embpack.storage.tables import file_at
@@ -51,6 +52,7 @@ def save_module(path: FilePath, module: nn.Module) -> None:
 
 def weight_files(path: FilePath) -> list[Path]:
     """A model's file, or the shards that its folder's index lists."""
+    settle(path)
     index = Path(path, INDEX_FILE)
     if Path(path, MODEL_FILE).exists() or not index.exists():
         return [file_at(path, MODEL_FILE)]

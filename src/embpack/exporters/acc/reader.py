@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from embpack.errors import InputError, InputTypeError
 from embpack.exporters.acc import schema
+from embpack.storage import settle
 from embpack.tables import from_fused
 
 
@@ -112,6 +113,7 @@ def _read_weights(file: Path, descriptors: dict[str, Any]) -> dict[str, Tensor]:
 def load(path: str | PathLike[str]) -> AccGraph:
     """Open the folder that `export(..., target="acc")` wrote, as a function of its inputs."""
     folder = Path(path)
+    settle(folder)
     text = (folder / schema.GRAPH_FILE).read_bytes()
     try:
         graph = json.loads(text)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
@@ -19,6 +18,7 @@ from embpack.exporters.graph import constant, find_tables
 from embpack.exporters.job import Job
 from embpack.exporters.lowering import graph_module
 from embpack.exporters.quiet import quiet
+from embpack.storage import write_tensors
 
 _NAMES = {target: name for name, target in schema.TARGETS.items()}
 
@@ -127,13 +127,6 @@ def write(job: Job, path: Path) -> None:
         "weights": {node.target: descriptors[node] for node in constants},
         "nodes": [descriptors[node] | entry for node, entry in entries.items()],
     }
-    path.mkdir()
     (path / schema.GRAPH_FILE).write_text(json.dumps(graph, indent=1, allow_nan=False))
-    tensors = {str(node.target): _unshared(example.env[node]) for node in constants}
-    save_file(tensors, path / schema.WEIGHTS_FILE, {schema.VERSION_KEY: str(schema.VERSION)})
-
-
-def _unshared(tensor: Tensor) -> Tensor:
-    """safetensors refuses views of one storage."""
-    whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-    return tensor if whole else tensor.clone(memory_format=torch.contiguous_format)
+    tensors = {str(node.target): example.env[node] for node in constants}
+    write_tensors(path / schema.WEIGHTS_FILE, tensors, {schema.VERSION_KEY: str(schema.VERSION)})

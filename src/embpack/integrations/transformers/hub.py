@@ -1,7 +1,7 @@
 """Finds a model's files, in a folder or on the hub, and opens them without running their code."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from pickle import UnpicklingError
@@ -11,25 +11,46 @@ import torch
 from safetensors import SafetensorError
 
 from embpack.errors import InputError, MissingFileError
-from embpack.storage import read_header
+from embpack.integrations.transformers.revisions import record_revision
+from embpack.storage import read_header, settle
 
 _TOKENIZER_FILES = (
     "tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt",
     "tokenizer.model", "spiece.model", "sentencepiece.bpe.model",
 )  # fmt: skip
+PROCESSOR_FILES = (
+    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)  # fmt: skip
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+NESTED_FILES = ("additional_chat_templates/*.jinja", "*_tokenizer/*")
+_VOCABULARY_PARTS = (
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "normalizer.json",
+)
+
+
+def companion_files(folder: Path) -> list[str]:
+    """The files there that a tokenizer or a processor would read."""
+    patterns = (*_TOKENIZER_FILES, *_VOCABULARY_PARTS, *PROCESSOR_FILES, *TEMPLATE_FILES)
+    found = (file for pattern in (*patterns, NESTED_FILES[0]) for file in folder.glob(pattern))
+    return [file.relative_to(folder).as_posix() for file in found]
 
 
 def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def find_file(name: str, file: str) -> Path | None:
+def find_file(name: str, file: str, *, revision: str | None = None) -> Path | None:
     """A file of a folder or of a hub model, if it has one."""
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils import validate_repo_id
     from transformers.utils import cached_file
 
     if Path(name).is_dir():
+        settle(name)
         return Path(name, file) if Path(name, file).is_file() else None
     if Path(name).exists():
         raise InputError(f"{name} is a file; a model is a folder or a hub name")
@@ -38,7 +59,9 @@ def find_file(name: str, file: str) -> Path | None:
     except HFValidationError:
         raise MissingFileError(f"no such model folder: {name}") from None
     try:
-        found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        found = cached_file(
+            name, file, revision=revision, _raise_exceptions_for_missing_entries=False
+        )
     except OSError as error:
         raise MissingFileError(
             f"found no model {name}, as a folder or on the hub: {_first_line(error)}"
@@ -46,14 +69,33 @@ def find_file(name: str, file: str) -> Path | None:
     return None if found is None else Path(found)
 
 
-def load_config(name: str) -> Any:
+def find_files(
+    name: str, patterns: Sequence[str], *, revision: str | None = None
+) -> dict[str, Path]:
+    """The files of a folder or of a hub model that match, by their names in it."""
+    from huggingface_hub import snapshot_download
+
+    config = find_file(name, "config.json", revision=revision)
+    if config is None:
+        return {}
+    globs = [pattern for pattern in patterns if "*" in pattern]
+    for file in set(patterns).difference(globs):
+        find_file(name, file, revision=revision)
+    if globs and not Path(name).is_dir():
+        with suppress(OSError):  # offline, the cache has what there is
+            snapshot_download(name, revision=revision, allow_patterns=globs)
+    found = (file for pattern in patterns for file in config.parent.glob(pattern) if file.is_file())
+    return {file.relative_to(config.parent).as_posix(): file for file in found}
+
+
+def load_config(name: str, *, revision: str | None = None) -> Any:
     from transformers import AutoConfig
 
-    if find_file(name, "config.json") is None:
+    if find_file(name, "config.json", revision=revision) is None:
         cause = "" if Path(name).is_dir() else ", as a folder or on the hub"
         raise MissingFileError(f"found no model {name}{cause}: there is no config.json")
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # a wrong field raises whatever its validator likes
         raise InputError(f"cannot read the config.json of {name}: {_first_line(error)}") from None
 
@@ -91,9 +133,17 @@ def float_skeleton(name: str) -> Any:
     return model.to(config.dtype or torch.float32)
 
 
+def _stamps(name: str) -> list[tuple[int, int]]:
+    """Every save replaces these files."""
+    files = (Path(name, file) for file in ("config.json", "modules.json"))
+    return [(file.stat().st_ino, file.stat().st_mtime_ns) for file in files if file.is_file()]
+
+
 @contextmanager
 def reading_weights_of(name: str) -> Iterator[None]:
-    """Say which file is damaged: the libraries' own errors do not."""
+    """Say which file is damaged, which the libraries do not; and refuse a mix of two saves."""
+    settle(name)
+    before = _stamps(name)
     try:
         yield
     except (SafetensorError, UnpicklingError, EOFError) as error:
@@ -101,16 +151,20 @@ def reading_weights_of(name: str) -> Iterator[None]:
             read_header(file)
         cause = "it is damaged, or holds code, which is never run"
         raise InputError(f"cannot read a weights file of {name}: {cause}") from error
+    finally:
+        if _stamps(name) != before:
+            raise InputError(f"{name} was saved anew while it was being read: load it again")
 
 
-def load_model(name: str, dtype: torch.dtype | None = None) -> Any:
+def load_model(name: str, dtype: torch.dtype | None = None, *, revision: str | None = None) -> Any:
     """A float or quantized model, with no weight left random."""
     import_module("embpack.integrations.transformers.quantizer")  # registers the method
-    config = load_config(name)
     with reading_weights_of(name):
+        config = load_config(name, revision=revision)
         model, loading = model_class(config).from_pretrained(
             name,
             config=config,
+            revision=revision,
             dtype=dtype or "auto",
             trust_remote_code=False,
             ignore_mismatched_sizes=True,  # refused below, with the names
@@ -121,17 +175,18 @@ def load_model(name: str, dtype: torch.dtype | None = None) -> Any:
     # Sentence encoders are often published without the pooler, which they do not use.
     if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
         raise InputError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
+    record_revision(model, find_file(name, "config.json", revision=revision))
     return model
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, *, revision: str | None = None) -> Any:
     """None where there is none. transformers would make up an empty one."""
     from transformers import AutoTokenizer
 
-    if not any(find_file(name, file) for file in _TOKENIZER_FILES):
+    if not any(find_file(name, file, revision=revision) for file in _TOKENIZER_FILES):
         return None
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except ImportError:
         raise
     except Exception as error:  # tokenizers raises plain Exception for a damaged file

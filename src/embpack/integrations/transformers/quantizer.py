@@ -15,6 +15,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from embpack.errors import InputError
 from embpack.integrations.transformers import blocks as blocks  # registers what ptq may assume
 from embpack.integrations.transformers.placeholders import Placeholders, forget_ties
+from embpack.integrations.transformers.revisions import record_revision, revision_of
 from embpack.integrations.transformers.structure import (
     is_transformers_model,
     outermost_models,
@@ -37,12 +38,14 @@ class EmbpackConfig(QuantizationConfigMixin):
         format_version: int = FORMAT_VERSION,
         source: str | None = None,
         source_params: str | None = None,
+        source_revision: str | None = None,
         **_: Any,
     ) -> None:
         self.quant_method = METHOD
         self.format_version = format_version
         self.source = source  # the float model that this one was made from
         self.source_params = source_params  # its params.json, if it is a Meta-style checkpoint
+        self.source_revision = source_revision  # its commit, if it is a hub model
 
 
 @register_quantizer(METHOD)
@@ -62,6 +65,7 @@ class EmbpackQuantizer(HfQuantizer):
             self.quantization_config.format_version, Path(files[0]).parent / "config.json"
         )
         stored = read_stored(files)
+        record_revision(model, Path(files[0]))
         try:
             self._placeholders = Placeholders(model, stored)
         except ValueError as error:
@@ -87,6 +91,7 @@ def _origin(model: Any) -> EmbpackConfig:
     return EmbpackConfig(
         source=str(Path(name).resolve()) if name and Path(name).exists() else name,
         source_params=getattr(model, "checkpoint_params", None),
+        source_revision=revision_of(model),
     )
 
 

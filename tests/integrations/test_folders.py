@@ -1,0 +1,148 @@
+import itertools
+import json
+import os
+import shutil
+
+import pytest
+import torch
+import transformers as hf
+from huggingface_hub import constants
+from tokenizers import Tokenizer, models
+
+import embpack
+from embpack.integrations.transformers import hub
+
+BODY = {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1}
+BODY |= {"num_attention_heads": 2}
+IDS = torch.tensor([[1, 5, 9]])
+
+
+def tokenizer(*words):
+    vocabulary = {word: index for index, word in enumerate(("?", *words))}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="?")
+
+
+def bert(folder, *words, **config):
+    hf.BertModel(hf.BertConfig(**BODY, **config)).save_pretrained(folder)
+    tokenizer(*words).save_pretrained(folder)
+    return str(folder)
+
+
+def quantized(model):
+    embpack.quantize_model(model, bits=8, method="minmax")
+    return model
+
+
+def states_during(save, folder, monkeypatch):
+    """A copy of the folder before each rename, which is what a kill there would leave."""
+    copies, rename = [], os.replace
+
+    def copying(source, destination):
+        copies.append(shutil.copytree(folder, folder.with_name(f"state{len(copies)}")))
+        rename(source, destination)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", copying)
+        save()
+    return copies
+
+
+def outcome(load, folder, known):
+    """Which model loads, whole; or None if the folder is refused for the right reason."""
+    try:
+        return [torch.equal(result := load(str(folder)), known[0]), torch.equal(result, known[1])]
+    except (ValueError, ImportError) as error:
+        message = str(error)
+    assert "was interrupted" in message
+    return None
+
+
+def test_stock_loaders_never_load_a_mix_and_ours_completes_the_save(tmp_path, monkeypatch):
+    st = pytest.importorskip("sentence_transformers")
+    parts = st.sentence_transformer.modules
+    old, new = (
+        quantized(st.SentenceTransformer(modules=[parts.Transformer(source), pooling]).eval())
+        for source, pooling in [
+            (bert(tmp_path / "a", "x", "y"), parts.Pooling(32, "cls")),
+            (bert(tmp_path / "b", "y", "x", hidden_act="relu"), parts.Pooling(32, "max")),
+        ]
+    )
+    folder = tmp_path / "model"
+    embpack.save(old, folder)
+    states = states_during(lambda: embpack.save(new, folder), folder, monkeypatch)
+
+    def encode(model):
+        return model.encode("x", convert_to_tensor=True)
+
+    texts = [encode(model) for model in (old, new)]
+    vectors = [model[0].auto_model(IDS)[0] for model in (old, new)]
+    loaders = [
+        (lambda path: encode(st.SentenceTransformer(path)), texts),
+        (lambda path: hf.AutoModel.from_pretrained(path)(IDS)[0], vectors),
+        (lambda path: hf.BertModel.from_pretrained(path)(IDS)[0], vectors),
+    ]
+    stock = [outcome(load, state, known) for state in states for load, known in loaders]
+    assert [False, False] not in stock
+    assert None in stock
+    ours = [outcome(lambda path: encode(embpack.load(path)), state, texts) for state in states]
+    assert [kind for kind, _ in itertools.groupby(ours)] == [[True, False], [False, True]]
+
+
+def test_a_save_during_a_load_is_noticed(tmp_path):
+    model = quantized(hub.load_model(bert(tmp_path)))
+    with pytest.raises(ValueError, match="saved anew"), hub.reading_weights_of(str(tmp_path)):
+        embpack.save(model, tmp_path)
+
+
+def test_a_vision_model_keeps_its_processor_and_templates(tmp_path):
+    vision = hf.CLIPVisionConfig(**BODY, image_size=8, patch_size=4)
+    config = hf.LlavaConfig(
+        vision_config=vision, text_config=hf.LlamaConfig(**BODY), image_token_index=1
+    )
+    model = hf.LlavaForConditionalGeneration(config)
+    model.generation_config.max_new_tokens = 7
+    model.save_pretrained(tmp_path / "float")
+    templates = {"default": "{{ 1 }}", "tools": "{{ 2 }}"}
+    images = hf.CLIPImageProcessorPil(crop_size=8, size=8)
+    hf.LlavaProcessor(images, tokenizer("<image>"), 4, chat_template=templates).save_pretrained(
+        tmp_path / "float"
+    )
+    embpack.save(quantized(hub.load_model(str(tmp_path / "float"))), tmp_path / "out")
+    processor = hf.AutoProcessor.from_pretrained(tmp_path / "out")
+    assert (processor.patch_size, processor.chat_template) == (4, templates)
+    assert processor.image_processor.crop_size["height"] == 8
+    assert embpack.load(tmp_path / "out").generation_config.max_new_tokens == 7
+
+    embpack.save(quantized(hub.load_model(bert(tmp_path / "text"))), tmp_path / "out")
+    assert not [*(tmp_path / "out").glob("*processor*"), *(tmp_path / "out").glob("*chat*")]
+
+
+@pytest.fixture
+def commits(tmp_path, monkeypatch):
+    """A hub cache with two revisions of one model."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    home, commits = tmp_path / "models--some--model", {"main": "a" * 40, "v1": "b" * 40}
+    (home / "refs").mkdir(parents=True)
+    for name, commit in commits.items():
+        (home / "refs" / name).write_text(commit)
+        bert(home / "snapshots" / commit, name)
+        (home / "snapshots" / commit / "preprocessor_config.json").write_text(f'"{name}"')
+    return {name: home / "snapshots" / commit for name, commit in commits.items()}
+
+
+@pytest.mark.parametrize("load", [hub.load_model, hf.AutoModel.from_pretrained])
+@pytest.mark.parametrize("revision", ["main", "v1"])
+def test_the_files_and_the_reference_are_the_loaded_revisions(commits, load, revision, tmp_path):
+    embpack.save(quantized(load("some/model", revision=revision)), out := tmp_path / "out")
+    assert revision in hf.AutoTokenizer.from_pretrained(out).get_vocab()
+    assert json.loads((out / "preprocessor_config.json").read_text()) == revision
+    assert embpack.load(out).config.quantization_config.source_revision == commits[revision].name
+
+
+def test_revisions_that_cannot_be_told_apart_are_reported(commits):
+    shutil.copy(commits["main"] / "model.safetensors", commits["v1"])
+    model = hf.AutoModel.from_pretrained("some/model", revision="v1")
+    with pytest.warns(UserWarning, match="2 cached revisions.*hub_revision"):
+        quantized(model)
