@@ -71,6 +71,29 @@ def option(keyword: str, value: object = None) -> str:
     return f"--{flag} {' '.join(value) if isinstance(value, list) else value}"
 
 
+def options(**settings: object) -> str:
+    """Several settings, ready to be pasted into the call or the command."""
+    return (" " if _AS_FLAGS.get() else ", ").join(option(*pair) for pair in settings.items())
+
+
+@contextmanager
+def refusing(what: str, *others: type[Exception]) -> Iterator[None]:
+    """Around a library's work on the user's input: its complaint becomes our refusal.
+
+    That is any ValueError, TypeError or IndexError, which keeps its type, and any of `others`.
+    """
+    complaints = (ValueError, TypeError, IndexError, *others)
+    try:
+        yield
+    except Error:
+        raise
+    except complaints as error:
+        kinds = {TypeError: InputTypeError, IndexError: OutOfRangeError}
+        ours = next((kinds[kind] for kind in kinds if isinstance(error, kind)), InputError)
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ours(f"{what}: {cause}") from error
+
+
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
     """Say what a refusal inside the block is about."""

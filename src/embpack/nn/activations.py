@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from embpack.errors import InputError
 from embpack.formats.packed import check_count
 from embpack.kernels.calls import needs_operator
+from embpack.torch_internals import own_children, remove_forward_hooks
 
 PLACES = ("act_in", "act_out")
 STATE_KEY = "grid"
@@ -186,7 +187,5 @@ def attach(module: nn.Module, place: str, quantizer: ActivationQuantizer) -> Non
 
 
 def detach(module: nn.Module, place: str) -> None:
-    if module._modules.pop(place, None) is not None:
-        hooks = module._forward_pre_hooks if place == "act_in" else module._forward_hooks
-        for key in [key for key, hook in hooks.items() if hook in (_round_input, _round_output)]:
-            del hooks[key]
+    if own_children(module).pop(place, None) is not None:
+        remove_forward_hooks(module, [_round_input if place == "act_in" else _round_output])

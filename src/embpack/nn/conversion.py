@@ -9,6 +9,7 @@ from embpack.errors import InputError, InputTypeError
 from embpack.nn.base import BUFFER, QuantizedModule
 from embpack.nn.modules import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear
 from embpack.tables import Table
+from embpack.torch_internals import own_parameters
 
 ModuleKind = Literal["embedding", "bag", "linear"]
 
@@ -80,7 +81,7 @@ def obstacle_to_packing(module: nn.Module) -> str | None:
         return None
     if getattr(module, "max_norm", None) is not None:
         return "max_norm rewrites rows in place; renormalize them and set max_norm to None"
-    weight = module._parameters.get("weight")
+    weight = own_parameters(module).get("weight")
     if weight is None:
         return "its weight is not a Parameter; remove any parametrization or pruning first"
     if type(weight) is not nn.Parameter:
@@ -116,5 +117,5 @@ def pack_module(module: nn.Module, table: Table) -> None:
             vars(module).update(out_features=table.rows, in_features=table.width)
         float_class: type = type(module)
         module.__class__ = _quantized_class(float_class)
-        del module._parameters["weight"]
+        del own_parameters(module)["weight"]
     QuantizedModule._hold(module, table)  # type: ignore[arg-type]

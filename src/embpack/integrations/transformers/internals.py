@@ -1,0 +1,74 @@
+"""Every use of a private part of transformers, or of the libraries built on it.
+
+The exception is the quantizer, which overrides the two `_process_model_*` methods that
+transformers documents for that.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+_ATTENTION = "embpack"
+
+
+def cached_file_or_none(name: str, file: str, **options: Any) -> str | None:
+    """A hub model's file, or None if the model exists and has no such file."""
+    from transformers.utils import cached_file
+
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **options)
+
+
+def has_loaded_adapter(model: nn.Module) -> bool:
+    """Whether `add_adapter` or `load_adapter` was used, so that only the adapter is saved."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def keep_keys_on_saving(model: Any) -> None:
+    """Stop `save_pretrained` from renaming weights back to those of the original checkpoint."""
+    model._weight_conversions = []
+
+
+def set_tied_weights(model: Any, ties: dict[str, str]) -> None:
+    """Replace the ties, target to source, that loading and `tie_weights` restore."""
+    model.all_tied_weights_keys, model._tied_weights_keys = ties, dict(ties)
+
+
+def mark_initialized(parameter: Any) -> None:
+    """Stop `from_pretrained` from filling a parameter that it did not load."""
+    parameter._is_hf_initialized = True
+
+
+def ignore_unexpected_keys(model: Any, patterns: Iterable[str]) -> None:
+    known = model._keys_to_ignore_on_load_unexpected or ()
+    model._keys_to_ignore_on_load_unexpected = {*known, *patterns}
+
+
+def execution_device(module: Any) -> torch.device:
+    """Where accelerate runs a module whose weights it has offloaded."""
+    return torch.device(module._hf_hook.execution_device)
+
+
+def takes_other_attention(model: Any) -> bool:
+    return model._supports_attention_backend
+
+
+@contextmanager
+def attending_with(config: Any, attend: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, the layers that read `config` call `attend` as their attention."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    previous = config._attn_implementation
+    ALL_ATTENTION_FUNCTIONS[_ATTENTION], config._attn_implementation = attend, _ATTENTION
+    try:
+        yield
+    finally:
+        config._attn_implementation = previous
+        del ALL_ATTENTION_FUNCTIONS[_ATTENTION]
+
+
+def load_with_classes(model_class: Any, name: str, classes: dict[str, type], **options: Any) -> Any:
+    """A sentence-transformers model whose modules.json may name `classes`, and no other code."""
+    return model_class._load_with_module_classes(name, classes, **options)

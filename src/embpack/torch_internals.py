@@ -1,0 +1,83 @@
+"""Every use of a private part of torch. A new torch release can break embpack only from here.
+
+The exception is the modules of `embpack.nn`, which read their own `_buffers` and override
+`nn.Module`'s protected methods, as any subclass may: `getattr` would double a one-id lookup's cost.
+"""
+
+from collections.abc import Callable, Container
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+# The shared library through which torch's OpenMP pool is found.
+LIBRARY_FILE: str = torch._C.__file__
+
+# Who may be watching a call. These are aliases, since every lookup calls all three.
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+jit_trace: Callable[[], object] = torch._C._get_tracing_state
+is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
+def assume(condition: Any) -> None:
+    """Tell a tracer what holds of a size that comes from data. The graph checks it."""
+    torch._check(condition)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail where the tensor is, without waiting for its value."""
+    torch._assert_async(condition, message)
+
+
+def is_metadata_assertion(operator: Any) -> bool:
+    """Whether this is the node that `torch.export` puts before each cast."""
+    return operator is torch.ops.aten._assert_tensor_metadata.default
+
+
+def sizes_kept_free() -> AbstractContextManager[Any]:
+    """Without this, an example size of 0 or 1 becomes a constant of a captured graph."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def has_native_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def uncompiled(thing: Any) -> Any:
+    """The module inside `torch.compile`'s wrapper. Anything else is returned as it is."""
+    return getattr(thing, "_orig_mod", thing)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's registry itself: changes count, and no property or parametrization hides it."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, this lists a child under each of its names."""
+    return module._modules
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def remove_forward_hooks(module: nn.Module, functions: Container[Any]) -> None:
+    """For hooks whose handles are lost, as in a model that was pickled whole."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook in functions]:
+            del hooks[key]
