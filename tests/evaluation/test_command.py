@@ -22,7 +22,7 @@ class Page(HTMLParser):
         self.attributes.update(name for name, _ in attrs)
 
     def handle_data(self, data):
-        self.text += data + "|"
+        self.text += data + "|" if data.strip() else ""
 
 
 def strict_json(text):

@@ -5,18 +5,15 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from embpack.cli.printing import say
+from embpack.cli.printing import say, say_columns
 
 
 def say_results(results: Mapping[str, Mapping[str, Any]]) -> None:
     from embpack.evaluation.wording import describe
 
     for method, figures in results.items():
-        rows = describe(method, figures)
-        width = max((len(label) for label, _ in rows), default=0)
         say(f"\n{method}")
-        for label, value in rows:
-            say(f"  {label:{width}}  " + value.replace("\n", "\n" + " " * (width + 4)))
+        say_columns(describe(method, figures), right=[False, False], indent=2)
 
 
 def say_results_json(results: Mapping[str, Any]) -> None:

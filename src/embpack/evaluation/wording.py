@@ -5,6 +5,7 @@ from typing import Any
 
 Row = tuple[str, str]
 Figures = Mapping[str, Any]
+Results = Mapping[str, Figures]  # by method
 
 MOST_ITEMS = 20  # of a list; JSON has them all
 
