@@ -182,7 +182,7 @@ def test_the_summary_suits_each_kind_of_model_and_sees_the_bits(request, name, p
         ({"methods": ["sqr"]}, ValueError, "unknown method 'sqr'; choose from .*sqnr"),
         ({"methods": []}, ValueError, "methods is empty"),
         ({"methods": ["similarity"]}, ValueError, "needs an encoder.*fit it: .*sqnr"),
-        ({"methods": ["perplexity"]}, ValueError, "--text FILE"),
+        ({"methods": ["perplexity"]}, ValueError, 'text="FILE"'),
         ({"reference": None}, ValueError, "--reference"),
         ({"reference": 3}, TypeError, "got int"),
         ({"tokenizer": None}, ValueError, "tokenizer="),

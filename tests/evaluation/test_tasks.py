@@ -112,7 +112,7 @@ def test_an_unreachable_data_set_is_reported_before_any_model_loads(monkeypatch)
 
     monkeypatch.setattr(huggingface_hub, "get_session", lambda: SimpleNamespace(head=head))
     task = {"task": "far", "dataset_path": "nobody/nothing", **TASKS["document"]}
-    with pytest.raises(ConnectionError, match=r"cannot reach the data set of far.*--include-path"):
+    with pytest.raises(ConnectionError, match=r"cannot reach the data set of far.*include_path="):
         embpack.evaluate("no model", methods=["tasks"], tasks=[task])
     assert tries == [loading.HUB_TIMEOUT]
 

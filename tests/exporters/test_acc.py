@@ -157,8 +157,8 @@ def test_lookups_row_maps_weights_and_collections(tmp_path):
 def test_refusals_name_the_remedy_and_leave_nothing(tmp_path):
     grouped = QuantizedEmbeddingBag(embpack.quantize(torch.randn(ROWS, 64)))
     for model, inputs, message in [
-        (grouped, bags(0, 3), "--bits 4 --group-size row --target acc"),
-        (QuantizedEmbeddingBag(table(4), mode="max"), bags(0, 3), 'mode="max" needs --target onnx'),
+        (grouped, bags(0, 3), 'bits=4, group_size="row", target="acc"'),
+        (QuantizedEmbeddingBag(table(4), mode="max"), bags(0, 3), 'mode="max" needs target="onnx"'),
         (QuantizedLinear(table(4)), torch.randn(2, WIDTH), "no packed Linear"),
         (nn.AvgPool2d(2), torch.randn(1, 4, 4), "no operator for aten.avg_pool2d"),
     ]:

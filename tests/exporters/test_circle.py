@@ -61,8 +61,8 @@ def test_a_model_that_reshapes_keeps_the_examples_shapes_and_says_so(tmp_path):
 def test_refusals_name_the_remedy_and_leave_nothing(tmp_path):
     grouped = embpack.quantize(torch.randn(9, 64))
     for model, message in [
-        (QuantizedEmbedding(grouped), "--bits 4 --group-size row --target circle"),
-        (QuantizedEmbedding(table(2)), "--bits 4 --group-size row --target circle"),
+        (QuantizedEmbedding(grouped), 'bits=4, group_size="row", target="circle"'),
+        (QuantizedEmbedding(table(2)), 'bits=4, group_size="row", target="circle"'),
         (QuantizedEmbeddingBag(table()), "no operator for a bag"),
         (nn.Sequential(QuantizedEmbedding(table()), nn.Softshrink()), "tico cannot convert"),
     ]:

@@ -1,3 +1,4 @@
+import json
 import re
 import sys
 
@@ -22,9 +23,8 @@ def test_a_refusal_names_settings_that_work(target, settings):
     weight = torch.randn(2000, 64)
     with pytest.raises(ValueError, match=f"{target} does not take words") as refusal:
         require_supported("words", embpack.quantize(weight, **settings), target)
-    flags = re.findall(r"--([a-z-]+) (\S+)", str(refusal.value))
-    parse = {"bits": int, "budget": float, "group-size": lambda v: v if v == "row" else int(v)}
-    named = {flag.replace("-", "_"): parse.get(flag, str)(value) for flag, value in flags}
+    keywords = re.findall(r'(\w+)=("\w+"|[\d.]*\d)', str(refusal.value))
+    named = {keyword: json.loads(value) for keyword, value in keywords}
     assert named["target"] == target
     assert get_target(target).takes(embpack.quantize(weight, **named).format)
 

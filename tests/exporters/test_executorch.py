@@ -215,7 +215,7 @@ def test_refusals_name_the_cause_and_leave_nothing(tmp_path):
     capped = Gemma2ForCausalLM(Gemma2Config(**SMALL, head_dim=8))
     free = {"dynamic_shapes": ({1: torch.export.Dim("tokens")},)}
     for model, inputs, options, message in [
-        (QuantizedEmbedding(quantized(3, 32, "symmetric")), ids, {}, "--target executorch"),
+        (QuantizedEmbedding(quantized(3, 32, "symmetric")), ids, {}, 'target="executorch"'),
         (QuantizedEmbedding(quantized(4, 48, "symmetric")), ids, {}, "groups that divide"),
         (QuantizedEmbedding(good), ids, free, "give each dynamic size a max"),
         (QuantizedEmbeddingBag(good, mode="max"), ids, {}, "no kernel for aten::scatter_reduce"),

@@ -170,10 +170,10 @@ def test_refusals_name_the_cause_and_leave_nothing(tmp_path, tokenizer):
     pack(good, TABLES)
     pack(per_row, TABLES, group_size="row")
     for model, options, message in [
-        (per_row, {"tokenizer": tokenizer}, "--bits 4 --group-size 32 --target gguf"),
+        (per_row, {"tokenizer": tokenizer}, 'bits=4, group_size=32, target="gguf"'),
         (good, {}, "pass tokenizer="),
         (good, {"tokenizer": byte_level_tokenizer(pre_tokenizers.Whitespace())}, "splits text"),
-        (other, {"tokenizer": tokenizer}, "GPT2LMHeadModel.*--into"),
+        (other, {"tokenizer": tokenizer}, "GPT2LMHeadModel.*into="),
         (other, {"into": tmp_path / "cut.gguf"}, "cut.gguf is not a whole GGUF file"),
         (other, {"into": tmp_path / "text.gguf"}, "text.gguf is not a whole GGUF file"),
         (other, {"into": smaller}, r"\[9, 64\] in .*smaller.gguf, but this model's is \[300, 64\]"),

@@ -151,9 +151,9 @@ def test_refusals_name_the_remedy(random_model, tmp_path):
     table = embpack.quantize(torch.randn(32, 32))
     dynamic = QuantizedLinear(table)
     activations.attach(dynamic, "act_in", activations.DynamicQuantizer(low=-128, high=127))
-    with pytest.raises(ValueError, match=r"q_proj.weight is float: .*--ptq 16a4w"):
+    with pytest.raises(ValueError, match=r"q_proj.weight is float: .*recipe=.16a4w"):
         export(random_model("mistral"))
-    with pytest.raises(ValueError, match=r"static 16-bit activations.*--ptq 16a4w"):
+    with pytest.raises(ValueError, match=r"static 16-bit activations.*recipe=.16a4w"):
         export(dynamic, torch.randn(2, 32))
     with pytest.raises(ValueError, match=r"no form for embpack.bag"):
         export(QuantizedEmbeddingBag(table), torch.tensor([[1, 2]]))

@@ -10,6 +10,11 @@ ROWS = 32  # positions at a time: the temporaries then stay in cache
 WORST_TOKENS = 12
 
 
+def decibels(signal: float, noise: float) -> float:
+    """Infinite where there is no noise."""
+    return float(10 * (torch.tensor(signal, dtype=torch.float64) / noise).log10())
+
+
 class Divergence:
     """Logit SQNR, KL(reference ‖ model) in nats and top-1 agreement. NaN stays NaN."""
 
@@ -34,7 +39,7 @@ class Divergence:
 
     @property
     def sqnr_db(self) -> float:
-        return float(10 * (torch.tensor(self._signal, dtype=torch.float64) / self._noise).log10())
+        return decibels(self._signal, self._noise)
 
     @property
     def kl(self) -> float:

@@ -5,25 +5,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option
 
 
-class _Rule(NamedTuple):
+class _Gate(NamedTuple):
     figure: str
     methods: tuple[str, ...]  # those that give the figure
     is_floor: bool
 
 
-_RULES = {
-    "min_sqnr": _Rule("sqnr_db", ("sqnr",), is_floor=True),
-    "max_kl": _Rule("kl", ("sqnr", "perplexity"), is_floor=False),
-    "min_cosine": _Rule("cosine", ("similarity",), is_floor=True),
-    "max_ppl_increase": _Rule("increase_percent", ("perplexity",), is_floor=False),
+_GATES = {
+    "min_sqnr": _Gate("sqnr_db", ("sqnr",), is_floor=True),
+    "max_kl": _Gate("kl", ("sqnr", "perplexity"), is_floor=False),
+    "min_cosine": _Gate("cosine", ("similarity",), is_floor=True),
+    "max_ppl_increase": _Gate("increase_percent", ("perplexity",), is_floor=False),
 }
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -37,9 +33,9 @@ class Verdict:
 
     def __str__(self) -> str:
         outcome = "met" if self.passed else "missed"
-        return (
-            f"{outcome} {self.flag} {self.limit:g}: {self.method}.{self.figure} is {self.value:.5g}"
-        )
+        limit = int(self.limit) if float(self.limit).is_integer() else self.limit
+        gate = option(self.flag.removeprefix("--").replace("-", "_"), limit)
+        return f"{outcome} {gate}: {self.method}.{self.figure} is {self.value:.5g}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +50,7 @@ class Gates:
     def __post_init__(self) -> None:
         for name, limit in self.limits.items():
             if math.isnan(limit):
-                raise InputError(f"{_flag(name)} must be a number, got {limit}")
+                raise InputError(f"{option(name)} must be a number, got {limit}")
 
     @property
     def limits(self) -> dict[str, float]:
@@ -63,28 +59,30 @@ class Gates:
     def methods(self) -> list[str]:
         """The fewest methods that give every gated figure."""
         methods: list[str] = []
-        for rule in sorted(map(_RULES.__getitem__, self.limits), key=lambda r: len(r.methods)):
-            if not set(rule.methods) & set(methods):
-                methods.append(rule.methods[0])
+        for gate in sorted(map(_GATES.__getitem__, self.limits), key=lambda r: len(r.methods)):
+            if not set(gate.methods) & set(methods):
+                methods.append(gate.methods[0])
         return methods
 
     def require_measured_by(self, methods: Sequence[str]) -> None:
         """A gate on a figure that nothing measures would always pass, so it is refused."""
         for name in self.limits:
-            sources = _RULES[name].methods
+            sources = _GATES[name].methods
             if not set(sources) & set(methods):
-                raise InputError(f"{_flag(name)} needs --methods {' or '.join(sources)}")
+                needed = " or ".join(option("methods", [source]) for source in sources)
+                raise InputError(f"{option(name)} needs {needed}")
 
     def judge(self, results: Mapping[str, Mapping[str, Any]]) -> list[Verdict]:
         """One verdict for each gate and each method that gave its figure. NaN misses."""
         self.require_measured_by(list(results))
         verdicts = []
         for name, limit in self.limits.items():
-            rule = _RULES[name]
-            for method in filter(results.__contains__, rule.methods):
-                value = results[method].get(rule.figure)
+            gate = _GATES[name]
+            for method in filter(results.__contains__, gate.methods):
+                value = results[method].get(gate.figure)
                 if value is None:
-                    raise InputError(f"{_flag(name)} needs a reference to compare with")
-                passed = value >= limit if rule.is_floor else value <= limit
-                verdicts.append(Verdict(_flag(name), limit, method, rule.figure, value, passed))
+                    raise InputError(f"{option(name)} needs a reference to compare with")
+                passed = value >= limit if gate.is_floor else value <= limit
+                flag = "--" + name.replace("_", "-")
+                verdicts.append(Verdict(flag, limit, method, gate.figure, value, passed))
         return verdicts

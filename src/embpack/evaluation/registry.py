@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
-from embpack.errors import InputError, InputTypeError
+from embpack.errors import InputError, InputTypeError, MissingExtraError
 from embpack.evaluation.options import Options
 from embpack.evaluation.run import Run
 from embpack.evaluation.runners import InfillRunner, LogitsRunner, VectorRunner
@@ -80,7 +80,10 @@ def get_method(name: str) -> Method:
     if name not in installed.names:
         known = ", ".join(sorted({*_METHODS, *installed.names}))
         raise InputError(f"unknown method {name!r}; choose from {known}")
-    loaded = installed[name].load()  # a decorated function registers itself here
+    try:
+        loaded = installed[name].load()  # a decorated function registers itself here
+    except ImportError as error:
+        raise MissingExtraError(f"method {name} cannot be imported: {error}") from error
     if name in _METHODS:
         return _METHODS[name]
     if not callable(loaded):

@@ -1,19 +1,18 @@
 """The one `torch.export` capture that every target starts from."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule
-from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves, tree_map
 
-from embpack.errors import InputError
+from embpack.errors import refusing
+from embpack.torch_internals import sizes_kept_free, tree_leaves, tree_map
+
+_UNTRACEABLE = "torch.export cannot trace the model"
 
 
 def _as_float32(value: Any) -> Any:
@@ -37,7 +36,6 @@ def float32_copy(model: nn.Module) -> nn.Module:
 
 def every_dim_dynamic(inputs: tuple[Any, ...], *, most: int | None = None) -> Any:
     """`dynamic_shapes` that free each size that the model itself does not fix, up to `most`."""
-
     shapes = ShapesCollection()
     for value in tree_leaves(inputs):
         if isinstance(value, Tensor):
@@ -63,22 +61,16 @@ def _still_free(module: GraphModule, inputs: tuple[Any, ...], shapes: Any) -> An
     return kept
 
 
-@contextmanager
-def sizes_kept_free() -> Iterator[None]:
-    """Without this, an example size of 0 or 1 becomes a constant of the graph."""
-    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        yield
-
-
 def capture(
     module: nn.Module, inputs: tuple[Any, ...], dynamic_shapes: Any = None
 ) -> ExportedProgram:
     """Trace `module`. Each use of a table is one `torch.ops.embpack` node."""
     if isinstance(module, GraphModule) and isinstance(dynamic_shapes, ShapesCollection):
         dynamic_shapes = _still_free(module, inputs, dynamic_shapes)
-    with torch.no_grad(), sizes_kept_free():
-        try:
-            return torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes, strict=False)
-        except RuntimeError as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise InputError(f"torch.export cannot trace the model: {cause}") from error
+    with torch.no_grad(), sizes_kept_free(), refusing(_UNTRACEABLE, RuntimeError):
+        return torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes, strict=False)
+
+
+def graph_module(program: ExportedProgram) -> GraphModule:
+    """`program` as a module that may be edited, and then run or captured again."""
+    return program.module(check_guards=False)

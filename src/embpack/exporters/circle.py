@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option
 from embpack.exporters.activations import inline_quantizers
 from embpack.exporters.affine import as_affine
-from embpack.exporters.capture import capture, every_dim_dynamic
+from embpack.exporters.capture import capture, every_dim_dynamic, graph_module
 from embpack.exporters.graph import LINEAR, LOOKUP, find_tables
-from embpack.exporters.job import Job
-from embpack.exporters.lowering import drop_unused_tensors, graph_module
+from embpack.exporters.job import ExportJob
+from embpack.exporters.lowering import drop_unused_tensors
 from embpack.exporters.quiet import quiet
 from embpack.exporters.wrappers import PooledEncoder, planned_tokens, without_cache
 from embpack.extras import require
@@ -24,7 +24,7 @@ from embpack.tables import PackedTable
 DEFAULT_TOKENS = 128
 
 
-class _Table(nn.Module):
+class _CircleTable(nn.Module):
     """tico folds the dequantize node into the tensor's type, so the file keeps only the codes."""
 
     def __init__(self, table: PackedTable) -> None:
@@ -48,14 +48,15 @@ def _reader(node: Node, name: str, weight: Node) -> Node:
     if node.target is LOOKUP and extra is None:
         return node.graph.call_function(torch.ops.aten.embedding.default, (weight, operand))
     raise InputError(
-        f"Circle has no operator for a bag or a row map, which {name} needs; use --target onnx"
+        f"Circle has no operator for a bag or a row map, which {name} needs; "
+        f"use {option('target', 'onnx')}"
     )
 
 
 def _lower(module: GraphModule) -> GraphModule:
     """Unlike `lowering.lower`, this adds no reshape: tico takes none with a dynamic size."""
     for index, found in enumerate(dict.fromkeys(find_tables(module, "circle").values())):
-        module.add_submodule(f"table_{index}", _Table(cast(PackedTable, found.table)))
+        module.add_submodule(f"table_{index}", _CircleTable(cast(PackedTable, found.table)))
         for node in found.nodes:
             with module.graph.inserting_before(node):
                 weight = module.graph.call_module(f"table_{index}")
@@ -92,11 +93,12 @@ def _convert(model: nn.Module, inputs: tuple[Any, ...], shapes: Any = None) -> b
             return tico.convert_from_exported_program(program).circle_binary
         except Exception as error:  # much of tico refuses by a bare assertion
             raise _ConversionError(
-                f"tico cannot convert this model ({error!r}); use --target onnx or executorch"
+                f"tico cannot convert this model ({error!r}); "
+                f"use {option('target', 'onnx')} or {option('target', 'executorch')}"
             ) from error
 
 
-def _convert_module(job: Job) -> bytes:
+def _convert_module(job: ExportJob) -> bytes:
     try:
         return _convert(job.model, job.inputs, job.dynamic_shapes or every_dim_dynamic(job.inputs))
     except _ConversionError:
@@ -110,7 +112,7 @@ def _convert_module(job: Job) -> bytes:
     return fixed
 
 
-def _convert_text_model(job: Job) -> bytes:
+def _convert_text_model(job: ExportJob) -> bytes:
     """Attention reshapes by the number of tokens, so that is fixed."""
     tokens = planned_tokens(job.model, job.max_seq_len, DEFAULT_TOKENS)
     ids = torch.zeros(1, tokens, dtype=torch.long)
@@ -119,5 +121,5 @@ def _convert_text_model(job: Job) -> bytes:
     return _convert(PooledEncoder(job.model), (ids, torch.ones_like(ids)))
 
 
-def write(job: Job, path: Path) -> None:
+def write(job: ExportJob, path: Path) -> None:
     path.write_bytes(_convert_module(job) if job.kind == "module" else _convert_text_model(job))

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from embpack.errors import InputError, InputTypeError
+from embpack.errors import InputError, InputTypeError, option
 from embpack.exporters.bare import BareTables
 from embpack.exporters.capture import float32_copy, float32_inputs
 from embpack.exporters.files import Manifest, staged, write_companion
-from embpack.exporters.job import Job, Kind
+from embpack.exporters.job import ExportJob, Kind
 from embpack.exporters.refusal import require_supported
 from embpack.exporters.wrappers import ByKeyword, is_sentence_model, without_cache
 from embpack.formats.packed import check_count
@@ -22,6 +22,7 @@ from embpack.integrations.opening import model_kind, source_of
 from embpack.integrations.transformers.structure import is_transformers_model
 from embpack.nn.swap import packed_tables
 from embpack.tables import Table
+from embpack.torch_internals import uncompiled
 
 MAX_SEQ_LEN = 2**20
 
@@ -53,7 +54,7 @@ def check_request(target: str, path: Path, options: dict[str, Any]) -> None:
     for name, value in options.items():
         if value is not None and name not in EXPORTERS[target].options:
             takers = ", ".join(key for key, entry in EXPORTERS.items() if name in entry.options)
-            raise InputError(f"{name} does not apply to target {target}, only to {takers}")
+            raise InputError(f"{option(name)} does not apply to target {target}, only to {takers}")
     if options["max_seq_len"] is not None:
         check_count("max_seq_len", options["max_seq_len"], 2, MAX_SEQ_LEN)
     # `eval` goes by the suffix, and a slip must not replace a file of the model itself.
@@ -70,7 +71,7 @@ def _kind(model: Any) -> Kind:
     return "causal" if model_kind(model) == "causal" else "encoder"
 
 
-def _with_inputs(job: Job, inputs: Any) -> Job:
+def _with_inputs(job: ExportJob, inputs: Any) -> ExportJob:
     without_cache(job.model)
     if not isinstance(inputs, Mapping):
         return replace(job, inputs=float32_inputs(inputs))
@@ -78,16 +79,16 @@ def _with_inputs(job: Job, inputs: Any) -> Job:
     return replace(job, model=ByKeyword(job.model, names).eval(), inputs=values, input_names=names)
 
 
-def _job(model: Any, inputs: Any, target: str, *, patching: bool) -> Job:
+def _job(model: Any, inputs: Any, target: str, *, patching: bool) -> ExportJob:
     if isinstance(model, Table | Mapping):
         bare = BareTables(model, bags=target == "acc")
-        job = Job(model=float32_copy(bare), kind="module", input_names=bare.input_names())
+        job = ExportJob(model=float32_copy(bare), kind="module", input_names=bare.input_names())
         return replace(job, inputs=bare.example() if inputs is None else float32_inputs(inputs))
     if not isinstance(model, nn.Module):
         raise InputTypeError(f"can export a model or tables, not {type(model).__name__}")
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    model = uncompiled(model)
     if inputs is not None:
-        return _with_inputs(Job(model=float32_copy(model), kind="module"), inputs)
+        return _with_inputs(ExportJob(model=float32_copy(model), kind="module"), inputs)
     kind = _kind(model)
     if kind == "module" and not patching:
         raise InputError(
@@ -97,7 +98,7 @@ def _job(model: Any, inputs: Any, target: str, *, patching: bool) -> Job:
     if EXPORTERS[target].evaluated:  # tracing a whole model takes a while, so refuse before it
         for names, table in packed_tables(model).items():
             require_supported(names[0], table, target)
-    return Job(model=float32_copy(model), kind=kind)
+    return ExportJob(model=float32_copy(model), kind=kind)
 
 
 def export(

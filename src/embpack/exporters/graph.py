@@ -61,7 +61,7 @@ def require_tables(tables: dict[Node, GraphTable]) -> None:
 def find_tables(module: GraphModule, target: str) -> dict[Node, GraphTable]:
     """The tables of `program.module()`, by the nodes that hold their bytes. Ties give one object.
 
-    Raises ValueError, with the flags that would work, for a table that `target` does not take.
+    Raises ValueError, with the settings that would work, for a table that `target` does not take.
     """
     by_address: dict[tuple[int, str], GraphTable] = {}
     tables = {}

@@ -12,7 +12,7 @@ Kind = Literal["causal", "encoder", "module"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class ExportJob:
     """A checked request. An option is None unless the target's entry in EXPORTERS lists it."""
 
     model: nn.Module  # a float32 copy in eval mode that shares the tables; free to change

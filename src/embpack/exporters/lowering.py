@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from embpack.exporters.composed import (
@@ -88,7 +87,7 @@ def _lower_table(found: GraphTable, lower_packed: Lower) -> _Operators:
 def _replacement(node: Node, names: list[str]) -> Node:
     graph = node.graph
     if node.target is not MANY_BAGS:
-        operator = node.target._opname  # type: ignore[union-attr]
+        operator = node.target.name().removeprefix("embpack::")  # type: ignore[union-attr]
         return graph.call_module(names[0], (operator, *node.args[2:]))
     modes = str(node.args[2]).split()
     features = [
@@ -111,11 +110,6 @@ def drop_unused_tensors(module: GraphModule) -> None:
             owner, _, attribute = name.rpartition(".")
             delattr(module.get_submodule(owner), attribute)
     module.recompile()
-
-
-def graph_module(program: ExportedProgram) -> GraphModule:
-    """`program` as a module that may be edited, and then run or captured again."""
-    return program.module(check_guards=False)
 
 
 def lower(module: GraphModule, target: str, lower_packed: Lower) -> GraphModule:

@@ -1,6 +1,6 @@
-"""Says why a target does not take a table, and which flags would give one that it takes."""
+"""Says why a target does not take a table, and which settings would give one that it takes."""
 
-from embpack.errors import InputError
+from embpack.errors import InputError, options
 from embpack.formats import AdaptiveFormat
 from embpack.formats.targets import get_target
 from embpack.quantizers.settings import Settings
@@ -33,8 +33,5 @@ def require_supported(name: str, table: Table, target: str) -> None:
     settings = _nearest_settings(table, target)
     remedy = "No format of that width suits it."
     if settings is not None:
-        settings["target"] = target
-        flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in settings.items())
-        keywords = ", ".join(f"{key}={value!r}" for key, value in settings.items())
-        remedy = f"Quantize the float model again with {flags} (in Python: {keywords})."
+        remedy = f"Quantize the float model again with {options(**settings, target=target)}."
     raise InputError(f"{problem}It takes {rules.summary}. {remedy}")

@@ -9,7 +9,7 @@ from torch.export import Dim
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option
 
 UNLIMITED_TOKENS = 8192  # for a model that states no limit
 
@@ -120,7 +120,9 @@ def planned_tokens(model: Any, max_seq_len: int | None, default: int) -> int:
     """The length for a target that plans its memory ahead."""
     limit = token_limit(model)
     if max_seq_len is not None and max_seq_len > limit:
-        raise InputError(f"max_seq_len {max_seq_len} exceeds the model's {limit} positions")
+        raise InputError(
+            f"{option('max_seq_len', max_seq_len)} exceeds the model's {limit} positions"
+        )
     return max_seq_len or min(default, limit)
 
 

@@ -2,21 +2,20 @@
 
 import difflib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-from embpack.errors import InputError, MissingFileError
+from embpack.errors import InputError, MissingFileError, option
 from embpack.extras import require
 from embpack.texts import FilePath
 
 HUB_TIMEOUT = 5  # seconds
 
-Spec = str | dict[str, Any]
+TaskSource = str | dict[str, Any]  # a name, a file or a configuration
 
 
-def load_tasks(specs: Sequence[Spec], include_path: FilePath | None) -> Any:
+def load_tasks(specs: Sequence[TaskSource], include_path: FilePath | None) -> Any:
     """What `TaskManager.load` returns. The network is used only for data that is not here."""
     manager = _manager(specs, include_path)
     try:
@@ -36,7 +35,8 @@ def load_tasks(specs: Sequence[Spec], include_path: FilePath | None) -> Any:
         )
         raise ConnectionError(
             f"cannot reach the data set of {names} ({_cause(error)}); "
-            "run where it can be downloaded, or give a task over a local file with --include-path"
+            "run where it can be downloaded, or give a task over a local file with "
+            + option("include_path")
         ) from error
 
 
@@ -46,9 +46,11 @@ def _cause(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _manager(specs: Sequence[Spec], include_path: FilePath | None) -> Any:
+def _manager(specs: Sequence[TaskSource], include_path: FilePath | None) -> Any:
     if include_path is not None and not Path(include_path).is_dir():
-        raise MissingFileError(f"--include-path must be a folder of task files: {include_path}")
+        raise MissingFileError(
+            f"{option('include_path')} must be a folder of task files: {include_path}"
+        )
     tasks: Any = require("lm_eval.tasks", "lm-eval")
     folder = include_path and str(include_path)
     names = [spec for spec in specs if isinstance(spec, str) and not Path(spec).is_file()]
@@ -69,14 +71,16 @@ def _manager(specs: Sequence[Spec], include_path: FilePath | None) -> Any:
 @contextmanager
 def _hub_settings(*, offline: bool) -> Iterator[None]:
     """These libraries read their environment once, on import, so the constants are changed."""
-    hub, data = require("huggingface_hub.constants", "lm-eval"), require("datasets", "lm-eval")
-    with ExitStack() as stack:
-        timeout = min(hub.HF_HUB_ETAG_TIMEOUT, 3 * HUB_TIMEOUT)
-        stack.enter_context(patch.object(hub, "HF_HUB_ETAG_TIMEOUT", timeout))
-        if offline:
-            stack.enter_context(patch.object(hub, "HF_HUB_OFFLINE", True))
-            stack.enter_context(patch.object(data.config, "HF_HUB_OFFLINE", True))
+    hub: Any = require("huggingface_hub.constants", "lm-eval")
+    data: Any = require("datasets.config", "lm-eval")
+    before = hub.HF_HUB_ETAG_TIMEOUT, hub.HF_HUB_OFFLINE, data.HF_HUB_OFFLINE
+    hub.HF_HUB_ETAG_TIMEOUT = min(hub.HF_HUB_ETAG_TIMEOUT, 3 * HUB_TIMEOUT)
+    if offline:
+        hub.HF_HUB_OFFLINE = data.HF_HUB_OFFLINE = True
+    try:
         yield
+    finally:
+        hub.HF_HUB_ETAG_TIMEOUT, hub.HF_HUB_OFFLINE, data.HF_HUB_OFFLINE = before
 
 
 def _reach_hub() -> None:

@@ -9,7 +9,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option
 from embpack.evaluation.generation import generate, stop_ids
 from embpack.evaluation.run import BLOCK, Run
 from embpack.evaluation.runners import LogitsRunner
@@ -64,7 +64,7 @@ class RunnerLM(TemplateLM):
         if len(answer) > self._length:
             raise InputError(
                 f"a task's answer has {len(answer)} tokens, more than the {self._length} that fit "
-                "(--max-seq-len)"
+                f"({option('max_seq_len')})"
             )
         ids = torch.tensor((context + answer)[-self._length - 1 :])
         first = len(ids) - 1 - len(answer)
@@ -90,7 +90,7 @@ class RunnerLM(TemplateLM):
         if count >= self._length:
             raise InputError(
                 f"the task generates {count} tokens, which leaves no room for its prompt in "
-                f"{self._length} (--max-seq-len)"
+                f"{self._length} ({option('max_seq_len')})"
             )
         ids = torch.tensor(self.tok_encode(context)[count - self._length :])
         stream = generate(self._runner, ids, temperature=settings.get("temperature", 0), seed=seed)

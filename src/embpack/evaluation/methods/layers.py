@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from embpack.errors import InputError
+from embpack.evaluation.divergence import decibels
 from embpack.evaluation.heldout import PASSAGES
 from embpack.evaluation.registry import Figures, register_method
 from embpack.evaluation.run import Run
@@ -54,9 +55,6 @@ class _Layer:
     def _noise(self, output: Tensor, expected: Tensor) -> float:
         output = output if self.output_scales is None else output * self.output_scales
         return float((output.float() - expected).square().sum())
-
-    def decibels(self, noise: float) -> float:
-        return float(10 * (torch.tensor(self.signal, dtype=torch.float64) / noise).log10())
 
 
 @contextmanager
@@ -115,8 +113,8 @@ def layers(run: Run) -> Figures:
     rows: list[dict[str, Any]] = [
         {
             "name": name,
-            "sqnr_db": layer.decibels(layer.own_noise),
-            "accumulated_sqnr_db": layer.decibels(layer.accumulated_noise),
+            "sqnr_db": decibels(layer.signal, layer.own_noise),
+            "accumulated_sqnr_db": decibels(layer.signal, layer.accumulated_noise),
         }
         for name, layer in watched.items()
         if layer.signal

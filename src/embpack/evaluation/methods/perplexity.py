@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option
 from embpack.evaluation.divergence import Divergence
 from embpack.evaluation.options import Options
 from embpack.evaluation.registry import Figures, register_method
@@ -18,7 +18,7 @@ from embpack.texts import FilePath, check_text, read_chunks
 
 def _check(options: Options) -> FilePath:
     if options.text is None:
-        raise InputError("method perplexity needs a text file: --text FILE")
+        raise InputError(f"method perplexity needs a text file: {option('text', 'FILE')}")
     check_text(options.text)
     return options.text
 

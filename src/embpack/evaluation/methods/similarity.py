@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option
 from embpack.evaluation.heldout import SENTENCES
 from embpack.evaluation.options import Options
 from embpack.evaluation.pairs import Pair, read_pairs
@@ -34,7 +34,9 @@ def similarity(run: Run) -> Figures:
     if run.prepared is not None:
         return _on_pairs(run, run.prepared)
     if run.reference is None:
-        raise InputError("method similarity needs a reference (--reference) or --pairs FILE")
+        raise InputError(
+            f"method similarity needs {option('reference', 'MODEL')} or {option('pairs', 'FILE')}"
+        )
     texts: Iterable[str] = SENTENCES if run.options.prompt is None else [run.options.prompt]
     if run.options.text is not None:
         texts = read_lines(run.options.text)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option, refusing
 from embpack.evaluation.harness.loading import load_tasks
 from embpack.evaluation.options import Options
 from embpack.evaluation.registry import Figures, register_method
@@ -15,8 +15,9 @@ BOOTSTRAP_ITERATIONS = 1000
 
 def _load(options: Options) -> Any:
     if not options.tasks:
-        raise InputError("method tasks needs the names of some: --tasks wikitext")
-    loaded = load_tasks(options.tasks, options.include_path)
+        raise InputError(f"method tasks needs the names of some: {option('tasks', ['wikitext'])}")
+    with refusing("lm-eval cannot load the tasks", KeyError):
+        loaded = load_tasks(options.tasks, options.include_path)
     for task in loaded["tasks"].values():
         own = task.get_config("num_fewshot")
         # As in lm-eval, a task that asks for no examples gets none.
@@ -41,13 +42,14 @@ def _scores(run: Run, runner: LogitsRunner) -> dict[str, dict[str, float]]:
 
     for task in run.prepared["tasks"].values():
         task.set_fewshot_seed(FEWSHOT_SEED)  # both models must see the same examples
-    output = evaluate(
-        RunnerLM(runner, run),
-        run.prepared,
-        limit=run.options.limit,
-        bootstrap_iters=BOOTSTRAP_ITERATIONS,
-        log_samples=False,
-    )
+    with refusing("lm-eval cannot run the tasks"):
+        output = evaluate(
+            RunnerLM(runner, run),
+            run.prepared,
+            limit=run.options.limit,
+            bootstrap_iters=BOOTSTRAP_ITERATIONS,
+            log_samples=False,
+        )
     # lm-eval names a figure "metric,filter", and the filter is usually "none".
     return {
         task: {

@@ -80,7 +80,7 @@ class BatchEncoder:
         return _run(self._session, *self._tokens(texts, padding=True))[0]
 
 
-class PaddedEncoder(BatchEncoder):
+class OneTextEncoder(BatchEncoder):
     """An encoder of the `qnn` target: one text a run, padded to the graph's length."""
 
     def _vectors(self, texts: Sequence[str]) -> np.ndarray:
@@ -112,7 +112,7 @@ def open_onnx(path: Path) -> Subject:
     length, causal = manifest.details["max_seq_len"], manifest.kind == "causal"
     if manifest.target == "qnn":
         session = htp_session(context_path(path), check_soc(manifest.details["soc"]))
-        runner = StepRunner(session) if causal else PaddedEncoder(session, tokenizer, length)
+        runner = StepRunner(session) if causal else OneTextEncoder(session, tokenizer, length)
     else:
         session = _cpu_session(path)
         runner = (

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option
 from embpack.exporters.acc.schema import BAG_TARGETS, ROWWISE, TARGETS
 from embpack.exporters.graph import BAG, LOOKUP, MANY_BAGS
 from embpack.formats import format_from_spec
 from embpack.tables import from_fused
+from embpack.torch_internals import assume, schema_of
 
-_ARGUMENTS = ROWWISE[8].default._schema.arguments
+_ARGUMENTS = schema_of(ROWWISE[8].default).arguments
 KEYWORDS = [argument.name for argument in _ARGUMENTS]
 _DEFAULTS = {arg.name: arg.default_value for arg in _ARGUMENTS if arg.has_default_value()}
 _BITS = {op: bits for bits, packet in ROWWISE.items() for op in (packet, packet.default)}
@@ -78,7 +79,9 @@ def _bag(
 ) -> Tensor:
     """The rowwise operators only sum: padding becomes a weight of 0, and a mean a division."""
     if mode == "max":
-        raise InputError('the rowwise operators only sum, so mode="max" needs --target onnx')
+        raise InputError(
+            f'the rowwise operators only sum, so mode="max" needs {option("target", "onnx")}'
+        )
     counted = torch.ones_like(ids) if padding_idx < 0 else (ids != padding_idx).long()
     if padding_idx >= 0:
         weights = counted.float() if weights is None else weights * counted
@@ -120,7 +123,7 @@ def _many_bags(
         own = offsets.index_select(0, torch.arange(batch + 1) + index * batch)
         bounds = own - own[0]
         count = bounds[-1].item()
-        torch._check(count >= 0)
+        assume(count >= 0)
         span = torch.arange(count) + own[0]
         scales = None if weights is None or mode != "sum" else weights.index_select(0, span)
         own_ids = ids.index_select(0, span)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from embpack.errors import InputError, InputTypeError
 from embpack.exporters.acc import schema
 from embpack.storage import settle
 from embpack.tables import from_fused
+from embpack.torch_internals import tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class _Reference:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Call:
     name: str
     target: str
     args: list[Any]
@@ -47,7 +47,7 @@ class AccGraph:
     def __init__(self, nodes: list[dict[str, Any]], weights: dict[str, Tensor]) -> None:
         self.inputs: list[str] = []
         self._constants: dict[str, Tensor] = {}
-        self._steps: list[_Step] = []
+        self._steps: list[_Call] = []
         *body, last = nodes
         defined: set[str] = set()
         for node in body:
@@ -69,7 +69,7 @@ class AccGraph:
             raise InputError(f"{target} takes keywords only")
         else:
             kwargs = {key: _argument(value, defined) for key, value in node["kwargs"].items()}
-            self._steps.append(_Step(name, target, _argument(node["args"], defined), kwargs))
+            self._steps.append(_Call(name, target, _argument(node["args"], defined), kwargs))
 
     @torch.no_grad()
     def __call__(self, *inputs: Any) -> Any:

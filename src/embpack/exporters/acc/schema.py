@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from embpack.torch_internals import schema_of
+
 GRAPH_FILE, WEIGHTS_FILE = "graph.json", "weights.safetensors"
 VERSION_KEY, VERSION = "embpack_acc_version", 1
 
@@ -45,7 +47,7 @@ def _rowwise_bag(bits: int, /, **keywords: Any) -> Tensor:
 def _aten_targets() -> dict[str, Callable[..., Any]]:
     packets = (getattr(torch.ops.aten, name) for name in _ATEN.split())
     overloads = (getattr(packet, name) for packet in packets for name in packet.overloads())
-    return {str(op): op for op in overloads if not op._schema.is_mutable}
+    return {str(op): op for op in overloads if not schema_of(op).is_mutable}
 
 
 # All that a file can call.

@@ -8,22 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
-from torch.utils._pytree import tree_leaves
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option, refusing
 from embpack.exporters.acc import schema
 from embpack.exporters.acc.bags import DECOMPOSITIONS, FUSED_BAG, KEYWORDS, RowwiseCalls
-from embpack.exporters.capture import capture, every_dim_dynamic, sizes_kept_free
+from embpack.exporters.capture import capture, every_dim_dynamic, graph_module
 from embpack.exporters.graph import constant, find_tables
-from embpack.exporters.job import Job
-from embpack.exporters.lowering import graph_module
+from embpack.exporters.job import ExportJob
 from embpack.exporters.quiet import quiet
 from embpack.storage import write_tensors
+from embpack.torch_internals import sizes_kept_free, tree_leaves
 
 _NAMES = {target: name for name, target in schema.TARGETS.items()}
 
 
-def _capture(job: Job) -> GraphModule:
+def _capture(job: ExportJob) -> GraphModule:
     """The model as `FUSED_BAG` nodes and, where they suffice, the listed operators."""
     with RowwiseCalls():
         program = capture(
@@ -33,7 +32,7 @@ def _capture(job: Job) -> GraphModule:
         if found.multiplied:
             raise InputError(
                 f"an acc graph has no packed Linear, which {found.name} needs: leave that layer "
-                "in float with --skip, or use --target onnx"
+                f"in float with {option('skip')}, or use {option('target', 'onnx')}"
             )
     table = {
         op: rule for op, rule in torch.export.default_decompositions().items() if op not in _NAMES
@@ -82,7 +81,9 @@ def _call(node: Node) -> tuple[str, Any, dict[str, Any]]:
         bits, *args = node.args
         return schema.BAG_TARGETS[bits], (), dict(zip(KEYWORDS, args, strict=True))  # type: ignore[index]
     if node.target not in _NAMES:
-        raise InputError(f"an acc graph has no operator for {node.target}; use --target onnx")
+        raise InputError(
+            f"an acc graph has no operator for {node.target}; use {option('target', 'onnx')}"
+        )
     return _NAMES[node.target], node.args, dict(node.kwargs)
 
 
@@ -108,7 +109,7 @@ def _descriptor(node: Node, value: Any) -> dict[str, Any]:
     return schema.describe(value.contiguous(), fused)
 
 
-def write(job: Job, path: Path) -> None:
+def write(job: ExportJob, path: Path) -> None:
     if job.kind != "module":
         raise InputError(
             "target acc is for recommenders, and needs example inputs: "
@@ -118,7 +119,7 @@ def write(job: Job, path: Path) -> None:
         module = _capture(job)
     entries = {node: _entry(node) for node in module.graph.nodes}
     example = Interpreter(module, garbage_collect_values=False)
-    with torch.no_grad():
+    with torch.no_grad(), refusing("the example inputs do not run"):
         example.run(*tree_leaves(job.inputs), enable_io_processing=False)
     descriptors = {node: _descriptor(node, example.env[node]) for node in entries}
     constants = module.graph.find_nodes(op="get_attr")

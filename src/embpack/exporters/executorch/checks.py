@@ -46,13 +46,17 @@ def check_embedding_table(
     return width
 
 
-def _check_ids_and_output(ids: Tensor, dtype: torch.dtype) -> None:
+def _check_call(
+    table: tuple[Tensor, Tensor, Tensor | None], ids: Tensor, bits: int, dtype: torch.dtype
+) -> int:
+    width = check_embedding_table(*table, bits=bits)
     if ids.dtype not in (torch.int32, torch.int64):
         raise InputTypeError(f"the ids must be int32 or int64, {_found(ids)}")
     if dtype not in SCALE_DTYPES.values():
         raise InputTypeError(
             f"the output must be float16, bfloat16 or float32, found {dtype_name(dtype)}"
         )
+    return width
 
 
 def embedding_output(
@@ -65,8 +69,7 @@ def embedding_output(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The operators' shape function: an empty tensor like the call's result."""
-    width = check_embedding_table(weight, scales, zero_points, bits=bits)
-    _check_ids_and_output(ids, dtype or scales.dtype)
+    width = _check_call((weight, scales, zero_points), ids, bits, dtype or scales.dtype)
     return weight.new_empty((*ids.shape, width), dtype=dtype or scales.dtype)
 
 
@@ -81,8 +84,7 @@ def check_embedding_call(
 ) -> None:
     """The checks of `embedding_output`, and the narrower ones that the CPU kernels add."""
     dtype = dtype or scales.dtype
-    check_embedding_table(weight, scales, zero_points, bits=bits)
-    _check_ids_and_output(ids, dtype)
+    _check_call((weight, scales, zero_points), ids, bits, dtype)
     if bits < 8 and weight.dtype != torch.uint8:
         raise InputTypeError(f"a {bits}-bit weight must be packed in uint8, {_found(weight)}")
     if bits == 8 and ids.dtype != torch.int64:

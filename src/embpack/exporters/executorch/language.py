@@ -1,18 +1,17 @@
 """A causal language model with the inputs, cache and constants of ExecuTorch's LLM runner."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option
 from embpack.exporters.wrappers import planned_tokens
+from embpack.integrations.transformers.internals import attending_with, takes_other_attention
+from embpack.torch_internals import assume
 
-ATTENTION = "embpack_executorch"
 LEAST_POSITIONS, DEFAULT_POSITIONS = 4, 2048
 # Memory is planned for the longest call, logits included, so longer prompts go in pieces.
 TOKENS_PER_CALL = 128
@@ -59,15 +58,15 @@ class CachedLanguageModel(nn.Module):
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
         start, count = input_pos[0].item(), tokens.shape[1]
-        torch._check(start >= 0)
-        torch._check(start < self.positions)
-        torch._check(start + count <= self.positions)
+        assume(start >= 0)
+        assume(start < self.positions)
+        assume(start + count <= self.positions)
 
         def attend(layer: Any, *tensors: Any, scaling: Any = None, **_: Any) -> tuple[Tensor, None]:
             return self.caches[layer.layer_idx](*tensors[:3], start, scaling), None
 
         positions = (input_pos + torch.arange(count))[None]
-        with _attention(self.model.config.get_text_config(), attend):
+        with attending_with(self.model.config.get_text_config(), attend):
             return self.model(input_ids=tokens, position_ids=positions, use_cache=False).logits
 
     def example(self) -> tuple[tuple[Any, ...], Any]:
@@ -92,23 +91,10 @@ class CachedLanguageModel(nn.Module):
         return {name: value for name, value in constants.items() if value is not None}
 
 
-@contextmanager
-def _attention(config: Any, attend: Any) -> Iterator[None]:
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-    previous = config._attn_implementation
-    ALL_ATTENTION_FUNCTIONS[ATTENTION], config._attn_implementation = attend, ATTENTION
-    try:
-        yield
-    finally:
-        config._attn_implementation = previous
-        del ALL_ATTENTION_FUNCTIONS[ATTENTION]
-
-
 def _require_plain_attention(model: Any, config: Any) -> None:
     """The cache replaces the model's attention, so that must be all that remembers tokens."""
     unusual = {
-        "its own attention code": not model._supports_attention_backend,
+        "its own attention code": not takes_other_attention(model),
         "capped attention logits": getattr(config, "attn_logit_softcapping", None),
         "attention sinks": any(name.endswith(".sinks") for name, _ in model.named_parameters()),
         "layers that are not plain attention": (
@@ -119,7 +105,7 @@ def _require_plain_attention(model: Any, config: Any) -> None:
         if present:
             raise InputError(
                 f"ExecuTorch's attention operator cannot stand in for a {config.model_type} model, "
-                f"which has {feature}; use --target onnx"
+                f"which has {feature}; use {option('target', 'onnx')}"
             )
 
 
@@ -128,7 +114,9 @@ def _positions(model: Any, max_seq_len: int | None) -> int:
     window = getattr(model.config.get_text_config(), "sliding_window", None) or math.inf
     positions = planned_tokens(model, max_seq_len, int(min(DEFAULT_POSITIONS, window)))
     if positions > window:
-        raise InputError(f"max_seq_len {positions} exceeds the model's sliding window of {window}")
+        raise InputError(
+            f"{option('max_seq_len', positions)} exceeds the model's sliding window of {window}"
+        )
     if positions < LEAST_POSITIONS:
         raise InputError(f"max_seq_len must be at least {LEAST_POSITIONS}, got {positions}")
     return positions

@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.utils._pytree import tree_leaves
 
-from embpack.errors import InputError
-from embpack.exporters.capture import capture
+from embpack.errors import InputError, option, refusing
+from embpack.exporters.capture import capture, graph_module
 from embpack.exporters.executorch.language import CachedLanguageModel
 from embpack.exporters.executorch.runtime import executorch_module, load_runtime
 from embpack.exporters.executorch.tables import lower_tables
-from embpack.exporters.job import Job
-from embpack.exporters.lowering import graph_module
+from embpack.exporters.job import ExportJob
 from embpack.exporters.quiet import quiet
 from embpack.exporters.wrappers import PooledEncoder, planned_tokens
+from embpack.torch_internals import tree_leaves
 
 DEFAULT_TOKENS = 512
 
@@ -34,7 +33,7 @@ def _bounded_shapes(inputs: tuple[Any, ...], tokens: int) -> Any:
     return shapes
 
 
-def _encoder_constants(job: Job) -> dict[str, Any]:
+def _encoder_constants(job: ExportJob) -> dict[str, Any]:
     model: Any = next(module for module in job.model.modules() if hasattr(module, "base_model"))
     return {
         "get_max_seq_len": planned_tokens(job.model, job.max_seq_len, DEFAULT_TOKENS),
@@ -42,7 +41,7 @@ def _encoder_constants(job: Job) -> dict[str, Any]:
     }
 
 
-def _interface(job: Job) -> tuple[nn.Module, tuple[Any, ...], Any, dict[str, Any]]:
+def _interface(job: ExportJob) -> tuple[nn.Module, tuple[Any, ...], Any, dict[str, Any]]:
     """The module to export, its example inputs and dynamic shapes, and its constant methods."""
     if job.kind == "causal":
         model = CachedLanguageModel(job.model, job.max_seq_len)
@@ -87,15 +86,16 @@ def _require_kernels(program: Any) -> None:
     if missing := sorted(called - available):
         hint = ' (a bag needs it for mode="max")' if "scatter_reduce" in str(missing) else ""
         raise InputError(
-            f"ExecuTorch has no kernel for {', '.join(missing)}{hint}; use --target onnx"
+            f"ExecuTorch has no kernel for {', '.join(missing)}{hint}; "
+            f"use {option('target', 'onnx')}"
         )
 
 
-def write(job: Job, path: Path) -> None:
+def write(job: ExportJob, path: Path) -> None:
     load_runtime()
     exir = executorch_module("exir")
     module, inputs, shapes, constants = _interface(job)
-    with quiet():
+    with quiet(), refusing("ExecuTorch cannot convert this model"):
         captured = capture(module, inputs, shapes)
         _require_bounded(captured)
         program = exir.to_edge_transform_and_lower(

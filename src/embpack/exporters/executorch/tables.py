@@ -14,7 +14,7 @@ from embpack.tables import PackedTable
 _XNNPACK_ROUNDING = (-128, 127, False)
 
 
-class _Table(LoweredTable):
+class _ExecuTorchTable(LoweredTable):
     """Holds only the copies that the graph reads: one for lookups, and XNNPACK's for products."""
 
     def __init__(self, table: PackedTable, found: GraphTable, *, rounds_input: bool) -> None:
@@ -63,5 +63,5 @@ def lower_tables(module: GraphModule) -> GraphModule:
     return lower(
         module,
         "executorch",
-        lambda table, found: _Table(table, found, rounds_input=found.nodes[0] in fused),
+        lambda table, found: _ExecuTorchTable(table, found, rounds_input=found.nodes[0] in fused),
     )

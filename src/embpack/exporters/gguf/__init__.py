@@ -4,13 +4,13 @@ from pathlib import Path
 
 from embpack.exporters.gguf.llama import write_llama
 from embpack.exporters.gguf.replace import replace_tables
-from embpack.exporters.job import Job
+from embpack.exporters.job import ExportJob
 from embpack.exporters.wrappers import ByKeyword
 
 __all__ = ["write"]
 
 
-def write(job: Job, path: Path) -> None:
+def write(job: ExportJob, path: Path) -> None:
     # No graph is traced, so a wrapper that only names the example inputs is of no use.
     model = job.model.model if isinstance(job.model, ByKeyword) else job.model
     if job.into is None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from embpack.errors import InputError
 from embpack.exporters.gguf.tensors import HEAD, TABLE, Encoded, encode_floats, encode_table
-from embpack.exporters.gguf.vocabulary import add_vocabulary
+from embpack.exporters.gguf.vocabulary import add_vocabulary, refuse_writing_whole
 from embpack.extras import require
 from embpack.nn import QuantizedModule
 
@@ -42,10 +42,7 @@ def _require_llama(model: Any, tokenizer: Any) -> None:
         raise InputError("a GGUF file holds its tokenizer: pass tokenizer=")
     else:
         return
-    raise InputError(
-        f"only a plain Llama model is written whole, and this one {problem}: convert the float "
-        "model with llama.cpp's own converter, then export with --into EXISTING.gguf"
-    )
+    refuse_writing_whole(f"only a plain Llama model is written whole, and this one {problem}")
 
 
 def _pair_halves(rows: Tensor, head_width: int) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from torch import nn
 
-from embpack.errors import InputError, MissingFileError
+from embpack.errors import InputError, MissingFileError, option
 from embpack.exporters.gguf.tensors import HEAD, TABLE, encode_table
 from embpack.extras import require
 from embpack.nn import QuantizedEmbedding, QuantizedModule
@@ -26,7 +26,9 @@ def _token_tables(model: Any) -> dict[str, Table]:
         modules = dict(zip([TABLE], found, strict=False))
     tables = {name: m.table for name, m in modules.items() if isinstance(m, QuantizedModule)}
     if not tables:
-        raise InputError("the model's token table is not quantized; quantize it with --target gguf")
+        raise InputError(
+            f"the model's token table is not quantized; quantize it with {option('target', 'gguf')}"
+        )
     return tables
 
 

@@ -2,9 +2,9 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, NoReturn
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option
 from embpack.extras import require
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -18,7 +18,13 @@ _SPLITTERS = {
 }
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 _NEVER_MERGED = -1e9
-_OTHER_WAY = "convert the float model with llama.cpp's own converter, then export with --into"
+
+
+def refuse_writing_whole(problem: str) -> NoReturn:
+    raise InputError(
+        f"{problem}: convert the float model with llama.cpp's own converter, "
+        f"then export with {option('into', 'EXISTING.gguf')}"
+    )
 
 
 def _splitter(spec: dict[str, Any]) -> str:
@@ -31,7 +37,7 @@ def _splitter(spec: dict[str, Any]) -> str:
         elif step.get("use_regex", True):
             rules.append(step["type"])
     if tuple(rules) not in _SPLITTERS:
-        raise InputError(f"this tokenizer splits text in a way that has no name here: {_OTHER_WAY}")
+        refuse_writing_whole("this tokenizer splits text in a way that has no name here")
     return _SPLITTERS[tuple(rules)]
 
 
@@ -79,7 +85,7 @@ def add_vocabulary(writer: Any, tokenizer: Any, rows: int) -> None:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     spec = None if backend is None else json.loads(backend.to_str())
     if spec is None or spec["model"]["type"] != "BPE":
-        raise InputError(f"only a BPE tokenizer with a tokenizer.json is written: {_OTHER_WAY}")
+        refuse_writing_whole("only a BPE tokenizer with a tokenizer.json is written")
     sentencepiece = spec["model"]["byte_fallback"]
     tokens, types = _tokens_and_types(spec, tokenizer.unk_token_id if sentencepiece else None, rows)
     if sentencepiece:

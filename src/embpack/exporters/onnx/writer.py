@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from embpack.errors import InputError
 from embpack.exporters.activations import inline_quantizers
-from embpack.exporters.capture import capture, every_dim_dynamic
+from embpack.exporters.capture import capture, every_dim_dynamic, graph_module
 from embpack.exporters.graph import find_tables, require_tables
-from embpack.exporters.job import Job
-from embpack.exporters.lowering import graph_module, lower
+from embpack.exporters.job import ExportJob
+from embpack.exporters.lowering import lower
 from embpack.exporters.onnx.operators import OnnxTable
 from embpack.exporters.onnx.saving import cache_names, save
 from embpack.exporters.quiet import quiet
@@ -39,7 +39,7 @@ def _two_of_each(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(x.repeat([2 if size == 1 else 1 for size in x.shape]) for x in inputs)
 
 
-def _interface(job: Job) -> _Interface:
+def _interface(job: ExportJob) -> _Interface:
     if job.kind == "module":
         inputs, shapes = job.inputs, job.dynamic_shapes
         if shapes is None:
@@ -63,7 +63,7 @@ def _keep_tables_as_stored(node: Any) -> bool | None:
     return False if any(name.startswith("table_") for name in names) else None
 
 
-def _name_sizes(graph: Any, job: Job) -> None:
+def _name_sizes(graph: Any, job: ExportJob) -> None:
     if job.kind == "module":
         return
     masked = "all_tokens" if job.kind == "causal" else "tokens"
@@ -76,7 +76,7 @@ def _name_sizes(graph: Any, job: Job) -> None:
         value.shape = type(value.shape)([*sizes, *value.shape[len(sizes) :]])
 
 
-def _tidy(model: Any, job: Job) -> None:
+def _tidy(model: Any, job: ExportJob) -> None:
     require("onnxscript.optimizer", "onnx").optimize_ir(
         model, output_size_limit=MOST_FOLDED_VALUES, should_fold=_keep_tables_as_stored
     )
@@ -89,7 +89,7 @@ def _tidy(model: Any, job: Job) -> None:
     _name_sizes(model.graph, job)
 
 
-def write(job: Job, path: Path) -> dict[str, Any]:
+def write(job: ExportJob, path: Path) -> dict[str, Any]:
     require("onnxscript", "onnx")
     module, inputs, shapes, input_names, output_names = _interface(job)
     captured = graph_module(capture(module, inputs, shapes))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from embpack.errors import InputError
+from embpack.errors import InputError, refusing
 from embpack.exporters.onnx.saving import cache_names
 from embpack.exporters.wrappers import GrowingCacheLM, PooledEncoder, empty_cache
 from embpack.integrations.transformers.structure import outermost_models
@@ -45,7 +45,9 @@ class _Fixed(nn.Module):
             ids = (
                 self.tokenizer(item, verbose=False)["input_ids"] if isinstance(item, str) else item
             )
-            for row in torch.atleast_2d(torch.as_tensor(ids, dtype=torch.long)):
+            with refusing("calibration takes texts or token ids", RuntimeError):
+                rows = torch.atleast_2d(torch.as_tensor(ids, dtype=torch.long))
+            for row in rows:
                 yield from filter(len, row.split(self.length))
 
 

@@ -15,7 +15,7 @@ MASKED_BELOW = -1e30
 MASK_GAP = 20.0
 
 
-class Observer(Interpreter):
+class RangeTracer(Interpreter):
     """Call it with flat inputs, as often as there are samples; it returns the flat outputs.
 
     A node is *live* if it depends on an input other than `position`. The others are constants,

@@ -1,36 +1,52 @@
-"""The QDQ form of each ATen operator that the HTP is given."""
-
-from __future__ import annotations
+"""The QDQ form of each operator that the HTP is given."""
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch.fx import Node
 
-from embpack.exporters.qnn.builder import Coded, Grid
-
-if TYPE_CHECKING:
-    from embpack.exporters.qnn.translation import Translation
-
-# Takes the translation, the node, and then the node's own arguments.
-Rule = Callable[..., Any]
+from embpack.errors import InputError, option
+from embpack.exporters.activations import PER_CHANNEL, PER_TOKEN, STATIC
+from embpack.exporters.graph import LINEAR, LOOKUP
+from embpack.exporters.qnn import tables
+from embpack.exporters.qnn.builder import MOST_CODE, Coded, Grid
+from embpack.exporters.qnn.observing import RangeTracer
+from embpack.exporters.qnn.translation import Translation, Translator, shape_of
 
 aten = torch.ops.aten
-RULES: dict[Any, Rule] = {}
+RULES: dict[Any, Translator] = {}
 
 _UNIT = Grid(2.0**-16, 0)  # the HTP fixes the grid of a softmax, a sigmoid and a tanh
 _SIGNED_UNIT = Grid(2.0**-15, 2**15)
 
 
-def shape_of(node: Node) -> tuple[int, ...]:
-    return tuple(node.meta["val"].shape)
+def require_translatable(tracer: RangeTracer) -> None:
+    """Raise ValueError for the first node with no QDQ form, before any time goes on calibration."""
+    remedy = f"quantize with {option('recipe', '16a4w')} or {option('recipe', '16a8w')}"
+    for node in tracer.graph.nodes:
+        if node not in tracer.live or node.op != "call_function":
+            continue
+        if node.target in (aten.linear.default, aten.addmm.default):
+            weight = next((n.target for n in node.all_input_nodes if n.op == "get_attr"), node)
+            name = str(weight).removeprefix("inner.model.")
+            raise InputError(f"qnn needs integer weights, and {name} is float: {remedy}")
+        narrow = node.target is STATIC and node.args[3:] != (0, MOST_CODE)
+        if narrow or node.target in (PER_CHANNEL, PER_TOKEN):
+            raise InputError(f"qnn needs static 16-bit activations, one scale a tensor: {remedy}")
+        scaled = "alpha" in node.kwargs
+        mapped = node.target is LOOKUP and node.args[3] is not None
+        if node.target not in RULES or scaled or mapped:
+            raise InputError(
+                f"the qnn target has no form for {node.target}, as node {node.name} uses it; "
+                f"{option('target', 'onnx')} may take this model"
+            )
 
 
-def rule(*targets: Any) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(*targets: Any) -> Callable[[Translator], Translator]:
+    def register(function: Translator) -> Translator:
         RULES.update(dict.fromkeys(targets, function))
         return function
 
@@ -100,7 +116,7 @@ def _cat(t: Translation, node: Node, pieces: list[Node], dim: int = 0) -> Coded:
     return t.builder.compute("Concat", t.grid(node), *map(t.value, pieces), axis=dim)
 
 
-def _elementwise(name: str) -> Rule:
+def _elementwise(name: str) -> Translator:
     def translate(t: Translation, node: Node, *operands: Any) -> Coded:
         values = [t.value(operand, broadcast_in=node) for operand in operands]
         return t.builder.compute(name, t.grid(node), *values)
@@ -152,7 +168,7 @@ def _softmax(t: Translation, node: Node, x: Node, dim: int, dtype: Any = None) -
     return t.builder.compute("Softmax", _UNIT, t.value(x), axis=dim)
 
 
-def _reduction(name: str) -> Rule:
+def _reduction(name: str) -> Translator:
     def translate(t: Translation, node: Node, x: Node, dims: Any, keepdim: bool = False) -> Coded:
         axes = t.builder.ints(dims)
         return t.builder.compute(name, t.grid(node), t.value(x), axes, keepdims=int(keepdim))
@@ -199,3 +215,27 @@ def _layer_norm(
 @rule(aten.embedding.default)
 def _embedding(t: Translation, node: Node, weight: Node, ids: Node, *_: Any) -> Coded:
     return t.builder.move("Gather", t.value(weight), t.value(ids))
+
+
+@rule(STATIC)
+def _round(t: Translation, node: Node, x: Node, scale: float, zero_point: int, *_: int) -> Coded:
+    value, grid = t.value(x), Grid(scale, zero_point)
+    if value.grid == grid:
+        return value
+    return t.builder.quantize(t.builder.dequantize(value), grid)
+
+
+@rule(LOOKUP)
+def _lookup(t: Translation, node: Node, data: Node, spec: str, ids: Node, *_: Any) -> Coded:
+    table: Any = t.tables[data].table
+    return tables.lookup(t.builder, table, t.value(ids), shape_of(node), tables.value_grid(table))
+
+
+@rule(LINEAR)
+def _linear(t: Translation, node: Node, data: Node, spec: str, x: Node, bias: Any) -> Coded:
+    table: Any = t.tables[data].table
+
+    def product(grid: Grid) -> Coded:
+        return tables.linear(t.builder, table, t.value(x), shape_of(node), grid)
+
+    return t.with_bias(node, product, bias)

@@ -5,6 +5,8 @@ import math
 import torch
 from torch.fx import GraphModule, Node
 
+from embpack.torch_internals import is_metadata_assertion
+
 aten = torch.ops.aten
 _ADD, _MUL = aten.add.Tensor, aten.mul.Tensor
 
@@ -71,7 +73,7 @@ def _fuse_tanh_gelu(cube: Node) -> None:
 def simplify(module: GraphModule) -> None:
     graph = module.graph
     for node in list(graph.nodes):
-        if node.target is aten._assert_tensor_metadata.default:
+        if is_metadata_assertion(node.target):
             graph.erase_node(node)
         elif _changes_nothing(node):
             node.replace_all_uses_with(node.args[0])

@@ -1,6 +1,6 @@
 """Turns an observed graph into a QDQ graph, node by node."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,64 +8,53 @@ from torch import Tensor
 from torch.fx import Node
 
 from embpack.errors import InputError
-from embpack.exporters.activations import PER_CHANNEL, PER_TOKEN, STATIC
-from embpack.exporters.graph import LINEAR, LOOKUP, GraphTable
-from embpack.exporters.qnn import tables
-from embpack.exporters.qnn.builder import MOST_CODE, Builder, Coded, Grid
-from embpack.exporters.qnn.observing import Observer
-from embpack.exporters.qnn.operators import RULES, aten, rule, shape_of
+from embpack.exporters.activations import STATIC
+from embpack.exporters.graph import GraphTable
+from embpack.exporters.qnn.builder import Builder, Coded, Grid
+from embpack.exporters.qnn.observing import RangeTracer
 
 # Room for values that calibration did not see. It costs half a bit of 16.
 HEADROOM = 1.4
-_RECIPES = "quantize with --ptq 16a4w or --ptq 16a8w (in Python: embpack.prepare, then convert)"
+
+aten = torch.ops.aten
+# Takes the translation, the node, and then the node's own arguments.
+Translator = Callable[..., Any]
 
 
-def require_translatable(observer: Observer) -> None:
-    """Raise ValueError for the first node with no QDQ form, before any time goes on calibration."""
-    for node in observer.graph.nodes:
-        if node not in observer.live or node.op != "call_function":
-            continue
-        if node.target in (aten.linear.default, aten.addmm.default):
-            weight = next((n.target for n in node.all_input_nodes if n.op == "get_attr"), node)
-            name = str(weight).removeprefix("inner.model.")
-            raise InputError(f"qnn needs integer weights, and {name} is float: {_RECIPES}")
-        narrow = node.target is STATIC and node.args[3:] != (0, MOST_CODE)
-        if narrow or node.target in (PER_CHANNEL, PER_TOKEN):
-            raise InputError(f"qnn needs static 16-bit activations, one scale a tensor: {_RECIPES}")
-        scaled = "alpha" in node.kwargs
-        mapped = node.target is LOOKUP and node.args[3] is not None
-        if node.target not in RULES or scaled or mapped:
-            raise InputError(
-                f"the qnn target has no form for {node.target}, as node {node.name} uses it; "
-                "--target onnx may take this model"
-            )
+def shape_of(node: Node) -> tuple[int, ...]:
+    return tuple(node.meta["val"].shape)
 
 
 class Translation:
-    def __init__(self, observer: Observer, found: dict[Node, GraphTable]):
-        self.builder, self.observer, self.tables = Builder(), observer, found
-        self._fixed = observer.fixed_values()
+    def __init__(self, tracer: RangeTracer, found: dict[Node, GraphTable]):
+        self.builder, self.tracer, self.tables = Builder(), tracer, found
+        self._fixed = tracer.fixed_values()
         self._values: dict[Node | None, Any] = {}
 
-    def run(self, input_names: Sequence[str], output_names: Sequence[str]) -> Any:
+    def run(
+        self,
+        rules: Mapping[Any, Translator],
+        input_names: Sequence[str],
+        output_names: Sequence[str],
+    ) -> Any:
         """The `onnx_ir.Model`."""
-        b, observer = self.builder, self.observer
-        for node, name in zip(observer.inputs, input_names, strict=True):
+        b, tracer = self.builder, self.tracer
+        for node, name in zip(tracer.inputs, input_names, strict=True):
             given = b.add_input(name, node.meta["val"])
             is_float = node.meta["val"].is_floating_point()
             self._values[node] = (
                 b.quantize(given, self.grid(node)) if is_float else b.to_int32(given)
             )
-        *nodes, output = observer.graph.nodes
+        *nodes, output = tracer.graph.nodes
         for node in nodes:
-            if node in observer.live and node.op == "call_function":
-                self._values[node] = RULES[node.target](self, node, *node.args, **node.kwargs)
+            if node in tracer.live and node.op == "call_function":
+                self._values[node] = rules[node.target](self, node, *node.args, **node.kwargs)
         for node, name in zip(output.args[0], output_names, strict=True):
             b.add_output(name, self.value(node), shape_of(node))
         return b.model()
 
     def stored(self, node: Node) -> Tensor:
-        if node not in self._fixed or node in self.observer.positional:
+        if node not in self._fixed or node in self.tracer.positional:
             raise InputError(f"the qnn target needs {node.name} to be a constant")
         return self._fixed[node]
 
@@ -76,13 +65,13 @@ class Translation:
             return self._values[source]
         if not isinstance(source, Node):
             return b.constant(torch.tensor([source]))
-        if source not in self.observer.positional:
+        if source not in self.tracer.positional:
             return b.constant(torch.atleast_1d(torch.as_tensor(self._fixed[source])))
-        table, position = self._fixed[source], self._values[self.observer.position]
+        table, position = self._fixed[source], self._values[self.tracer.position]
         row = b.move("Gather", b.constant(table.reshape(len(table), -1)), position)
         value = b.reshape(row, table.shape[1:] or (1,))
         covered = broadcast_in is not None and any(
-            other in self.observer.live and shape_of(other) == shape_of(broadcast_in)
+            other in self.tracer.live and shape_of(other) == shape_of(broadcast_in)
             for other in broadcast_in.all_input_nodes
         )
         if covered or table.shape[1:] == shape_of(source):
@@ -98,7 +87,7 @@ class Translation:
                 return grids.pop()
         if node.op == "placeholder" and [user.target for user in users] == [aten.cat.default]:
             return self.grid(users[0])  # so that a cache is not rounded twice on each step
-        least, most = self.observer.ranges[node]
+        least, most = self.tracer.ranges[node]
         return Grid.covering(least * HEADROOM, most * HEADROOM)
 
     def with_bias(self, node: Node, compute: Callable[[Grid], Coded], bias: Node | None) -> Coded:
@@ -109,27 +98,3 @@ class Translation:
         (least, most), added = grid.ends, self.stored(bias)
         before = compute(Grid.covering(least - float(added.max()), most - float(added.min())))
         return self.builder.compute("Add", grid, before, self.builder.constant(added))
-
-
-@rule(STATIC)
-def _round(t: Translation, node: Node, x: Node, scale: float, zero_point: int, *_: int) -> Coded:
-    value, grid = t.value(x), Grid(scale, zero_point)
-    if value.grid == grid:
-        return value
-    return t.builder.quantize(t.builder.dequantize(value), grid)
-
-
-@rule(LOOKUP)
-def _lookup(t: Translation, node: Node, data: Node, spec: str, ids: Node, *_: Any) -> Coded:
-    table: Any = t.tables[data].table
-    return tables.lookup(t.builder, table, t.value(ids), shape_of(node), tables.value_grid(table))
-
-
-@rule(LINEAR)
-def _linear(t: Translation, node: Node, data: Node, spec: str, x: Node, bias: Any) -> Coded:
-    table: Any = t.tables[data].table
-
-    def product(grid: Grid) -> Coded:
-        return tables.linear(t.builder, table, t.value(x), shape_of(node), grid)
-
-    return t.with_bias(node, product, bias)

@@ -8,69 +8,70 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from embpack.errors import InputError, InputTypeError
-from embpack.exporters.capture import capture, float32_inputs
+from embpack.exporters.capture import capture, float32_inputs, graph_module
 from embpack.exporters.graph import find_tables, require_tables
-from embpack.exporters.job import Job
-from embpack.exporters.lowering import graph_module
+from embpack.exporters.job import ExportJob
 from embpack.exporters.onnx.saving import save
 from embpack.exporters.qnn import runtime
 from embpack.exporters.qnn.interfaces import PaddedEncoder, StepLM
-from embpack.exporters.qnn.observing import Observer
+from embpack.exporters.qnn.observing import RangeTracer
+from embpack.exporters.qnn.operators import RULES, require_translatable
 from embpack.exporters.qnn.simplify import simplify
-from embpack.exporters.qnn.translation import Translation, require_translatable
+from embpack.exporters.qnn.translation import Translation
 from embpack.exporters.wrappers import planned_tokens
 from embpack.formats.packed import check_count
+from embpack.torch_internals import tree_leaves
 
 DEFAULT_LENGTH = 128
 MOST_LENGTH = 2048  # the table of masks has the square of this many entries
 LEAST_AGREEMENT_DB = 20.0
 
 
-def _observed(module: Any, inputs: tuple[Any, ...], positions: int = 0) -> tuple[Observer, Any]:
-    """An observer of the module's graph, and its tables. With `positions`, input 1 is one."""
+def _observed(module: Any, inputs: tuple[Any, ...], positions: int = 0) -> tuple[RangeTracer, Any]:
+    """A tracer of the module's graph, and its tables. With `positions`, input 1 is one."""
     graph = graph_module(capture(module, inputs))
     tables = find_tables(graph, "qnn")
     require_tables(tables)
     simplify(graph)
     position = graph.graph.find_nodes(op="placeholder")[1] if positions else None
-    observer = Observer(graph, position, positions)
-    require_translatable(observer)
-    return observer, tables
+    tracer = RangeTracer(graph, position, positions)
+    require_translatable(tracer)
+    return tracer, tables
 
 
-def _translate_module(job: Job) -> tuple[Any, Sequence[Tensor]]:
+def _translate_module(job: ExportJob) -> tuple[Any, Sequence[Tensor]]:
     example = tree_leaves(job.inputs)
     if not all(isinstance(value, Tensor) for value in example):
         raise InputTypeError("the inputs of a qnn graph must all be tensors")
-    observer, tables = _observed(job.model, job.inputs)
-    outputs = observer(*example)
+    tracer, tables = _observed(job.model, job.inputs)
+    outputs = tracer(*example)
     for inputs in job.calibration or ():
         sample = tree_leaves(float32_inputs(inputs))
         shapes, expected = ([list(np.shape(x)) for x in given] for given in (sample, example))
         if shapes != expected:
             raise InputError(f"calibration inputs must have the shapes {expected}, got {shapes}")
-        observer(*sample)
-    names = job.input_names or [node.name for node in observer.inputs]
+        tracer(*sample)
+    names = job.input_names or [node.name for node in tracer.inputs]
     output_names = [f"output_{index}" for index in range(len(outputs))]
-    return Translation(observer, tables).run(names, output_names), example
+    return Translation(tracer, tables).run(RULES, names, output_names), example
 
 
-def _length(job: Job) -> int:
+def _length(job: ExportJob) -> int:
     length = planned_tokens(job.model, job.max_seq_len, DEFAULT_LENGTH)
     check_count("max_seq_len for qnn", length, 2, MOST_LENGTH)
     return length
 
 
-def _translate_text_model(job: Job) -> tuple[Any, Sequence[Tensor]]:
+def _translate_text_model(job: ExportJob) -> tuple[Any, Sequence[Tensor]]:
     length = _length(job)
     model = (StepLM if job.kind == "causal" else PaddedEncoder)(job.model, job.tokenizer, length)
-    observer, tables = _observed(model, model.example(), length)
-    observer(*model.example())
-    model.calibrate(observer, job.calibration)
-    return Translation(observer, tables).run(model.input_names, model.output_names), model.example()
+    tracer, tables = _observed(model, model.example(), length)
+    tracer(*model.example())
+    model.calibrate(tracer, job.calibration)
+    graph = Translation(tracer, tables).run(RULES, model.input_names, model.output_names)
+    return graph, model.example()
 
 
 def _compare_with_cpu(htp: Any, path: Path, inputs: Sequence[Tensor], outputs: int | None) -> None:
@@ -88,7 +89,7 @@ def _compare_with_cpu(htp: Any, path: Path, inputs: Sequence[Tensor], outputs: i
             )
 
 
-def write(job: Job, path: Path) -> dict[str, Any]:
+def write(job: ExportJob, path: Path) -> dict[str, Any]:
     soc = runtime.check_soc(job.soc or runtime.DEFAULT_SOC)
     runtime.htp_devices()  # a missing extra shows before the calibration
     model, example = (_translate_module if job.kind == "module" else _translate_text_model)(job)
