@@ -9,7 +9,7 @@ from torch import nn
 import embpack
 from embpack.cli import main
 from embpack.exporters import EXPORTERS
-from embpack.exporters.files import Manifest, read_manifest, staged, write_companion
+from embpack.exporters.files import ExportRecord, read_manifest, staged, write_companion
 from embpack.exporters.refusal import require_supported
 from embpack.formats.targets import get_target
 from embpack.nn import QuantizedEmbedding
@@ -49,7 +49,7 @@ def test_a_new_export_replaces_the_old_companion(tmp_path):
     for target in ("qnn", "onnx"):
         with staged(path) as draft:
             draft.write_text(target)
-            write_companion(draft, Manifest(target=target, kind="causal"))
+            write_companion(draft, ExportRecord(target=target, kind="causal"))
     assert read_manifest(path).target == path.read_text() == "onnx"
     (tmp_path / "model.onnx.embpack" / "export.json").write_text('{"version": 99}')
     with pytest.raises(ValueError, match="needs a newer embpack"):

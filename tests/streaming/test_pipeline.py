@@ -142,7 +142,7 @@ def test_resuming_with_other_settings_or_another_source_is_refused(source, out, 
     with pytest.raises(ValueError, match="bits was 4 and is now 8"):
         embpack.quantize_file(source, out, bits=8)
     np.save(source, -weight.numpy())
-    with pytest.raises(ValueError, match=r"the file .*float\.npy was .* --force"):
+    with pytest.raises(ValueError, match=r"the file .*float\.npy was .* force=True"):
         embpack.quantize_file(source, out, bits=4)
     embpack.quantize_file(source, out, bits=4, force=True)
     assert torch.equal(embpack.load(out).data, embpack.quantize(-weight).data)

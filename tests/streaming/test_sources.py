@@ -1,6 +1,7 @@
 import json
 import pickle
 import random
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,13 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 
-from embpack.streaming.sources import choose_tables, open_source
+import embpack
+from embpack.cli import main
+from embpack.storage import read_header
+from embpack.streaming.sources import choose_tables, is_source, open_source
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -65,6 +70,78 @@ def test_a_checkpoint_gives_what_was_saved(checkpoint):
     assert torch.equal(read_whole(folder, "model.items"), weight)
     assert torch.equal(read_whole(folder, "model.turned"), weight.T)
     assert torch.equal(read_whole(folder, "model.half"), weight.bfloat16())
+
+
+def test_a_checkpoint_written_as_safetensors(tmp_path):
+    state = {"step": 7, "users": torch.randn(30, 5), "items": torch.randn(20, 3).half()}
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=SerializationFormat.SAFETENSORS)
+    dcp.save(state, storage_writer=writer)
+    for name in ("users", "items"):
+        assert torch.equal(read_whole(tmp_path, name), state[name])
+
+
+def test_ranks_that_saved_without_collectives_must_agree(tmp_path):
+    state = {"same": torch.randn(30, 5), "own": torch.randn(30, 5)}
+    dcp.save(state, checkpoint_id=tmp_path, use_collectives=False)
+    assert torch.equal(read_whole(tmp_path, "own"), state["own"])
+    dcp.save(state | {"own": -state["own"]}, checkpoint_id=tmp_path / "other")
+    metadata = dcp.FileSystemReader(tmp_path / "other").read_metadata()
+    for shard in metadata.storage_data.values():
+        shard.relative_path = f"other/{shard.relative_path}"
+    (tmp_path / "__1.metadata").write_bytes(pickle.dumps(metadata))
+    assert torch.equal(read_whole(tmp_path, "same"), state["same"])
+    with pytest.raises(ValueError, match="both hold its row 0"):
+        read_whole(tmp_path, "own")
+
+
+def test_a_state_dict_gives_what_was_saved(tmp_path):
+    weight, file = torch.randn(200, 64), tmp_path / "model.pt"
+    state = {"all": torch.nn.Parameter(weight), "part": weight[9:, 3:], "turned": weight.T.half()}
+    others = {"huge": torch.ones(1).expand(2**20, 2**20), "meta": weight.to("meta"), "epoch": 3}
+    others["loop"] = others
+    torch.save({"model": state, "others": others}, file)
+    assert set(open_source(file).listing) == {f"model.{name}" for name in state}
+    for name, tensor in state.items():
+        assert torch.equal(read_whole(file, f"model.{name}"), tensor)
+    assert main(["quantize", str(file), "-o", f"{tmp_path}/out", "--bits", "4"]) == 0
+    expected = embpack.quantize(weight, bits=4).data
+    assert torch.equal(embpack.load(tmp_path / "out")["model.all"].data, expected)
+
+    torch.save(weight, file)
+    embpack.quantize_file(file, tmp_path / "one", bits=4)
+    assert torch.equal(embpack.load(tmp_path / "one").data, expected)
+    torch.save({"model": {"tok_embeddings.weight": weight}}, file)
+    assert not is_source(file)
+    torch.save(torch.nn.Embedding(9, 9), file)
+    with pytest.raises(ValueError, match="could run code"):
+        open_source(file)
+
+
+def test_tensors_of_rare_types_are_passed_over(tmp_path):
+    rare = torch.ones(100, 64, dtype=torch.uint8)
+    types = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
+    tensors = {str(dtype): rare.clone().view(dtype) for dtype in types}
+    save_file({"table": torch.randn(100, 64), **tensors}, tmp_path / "a.safetensors")
+    report = embpack.quantize_file(tmp_path / "a.safetensors", tmp_path / "out", bits=4)
+    assert [entry.names for entry in report.tables] == [("table",)]
+
+
+def test_sound_files_of_other_types_are_named(tmp_path):
+    onnx, gguf = pytest.importorskip("onnx"), pytest.importorskip("gguf")
+    np.save(tmp_path / "NumPy array.npy", np.ones(3))
+    np.savez(tmp_path / "NumPy archive.npz", np.ones(3))
+    torch.save({}, tmp_path / "PyTorch checkpoint.pt")
+    torch.save({}, tmp_path / "pickle.pt", _use_new_zipfile_serialization=False)
+    onnx.save(onnx.helper.make_model(onnx.GraphProto()), tmp_path / "ONNX.onnx")
+    writer = gguf.GGUFWriter(tmp_path / "GGUF.gguf", "llama")
+    writer.write_header_to_file()
+    writer.close()
+    with zipfile.ZipFile(tmp_path / "zip archive.zip", "w") as archive:
+        archive.writestr("notes", "text")
+    (tmp_path / "JSON.json").write_text('{"a": 1}')
+    for file in tmp_path.iterdir():
+        with pytest.raises(ValueError, match=f"is an? {file.stem}.*not a safetensors"):
+            read_header(file)
 
 
 def test_metadata_that_names_code_is_refused_and_not_run(checkpoint, tmp_path):

@@ -8,8 +8,9 @@ import torch.distributed as dist
 
 from embpack.distributed.group import RankTeam
 from embpack.model.report import Report
+from embpack.progress import Counts, listening
 from embpack.quantizers.settings import Settings
-from embpack.streaming import Request, stream_tables
+from embpack.streaming import FileQuantization, stream_tables
 from embpack.streaming.journal import Progress, Team
 from embpack.texts import FilePath
 
@@ -36,7 +37,8 @@ def quantize_file(
     a dict of the tables, or the one table of a .npy file.
 
     Args:
-        source: A .safetensors file, a .npy file or a `torch.distributed.checkpoint` folder.
+        source: A .safetensors or .npy file, a state dict that `torch.save` wrote, or a
+            `torch.distributed.checkpoint` folder.
         output: A folder, or a .safetensors file.
         importance: A file of access counts, one a row: .npy for one table, or .safetensors with
             a vector under each table's name. Needs `budget`.
@@ -48,7 +50,7 @@ def quantize_file(
         progress: Called with a pass's name, the bytes that it has read, and those that it will.
         settings: Those of `quantize`, such as bits, budget or prune.
     """
-    request = Request(
+    request = FileQuantization(
         source=Path(source),
         output=Path(output),
         settings=Settings(**settings),
@@ -58,4 +60,5 @@ def quantize_file(
         force=force,
     )
     team = Team() if process_group is None else RankTeam(process_group)
-    return stream_tables(request, team, progress)
+    with listening(None if progress is None else Counts(progress)):
+        return stream_tables(request, team)

@@ -12,7 +12,7 @@ from torch import nn
 from embpack.errors import InputError, InputTypeError, option
 from embpack.exporters.bare import BareTables
 from embpack.exporters.capture import float32_copy, float32_inputs
-from embpack.exporters.files import Manifest, staged, write_companion
+from embpack.exporters.files import ExportRecord, staged, write_companion
 from embpack.exporters.job import ExportJob, Kind
 from embpack.exporters.refusal import require_supported
 from embpack.exporters.wrappers import ByKeyword, is_sentence_model, without_cache
@@ -147,7 +147,7 @@ def export(
     with staged(Path(path).absolute(), folder=EXPORTERS[target].folder) as draft:
         details = import_module(f"embpack.exporters.{target}").write(job, draft)
         if job.kind != "module" and EXPORTERS[target].evaluated:
-            manifest = Manifest(
+            manifest = ExportRecord(
                 target=target, kind=job.kind, source=source_of(model), details=details or {}
             )
             write_companion(draft, manifest, tokenizer)

@@ -16,7 +16,7 @@ _MANIFEST = "export.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Manifest:
+class ExportRecord:
     """What an exported language model or encoder is. It lies beside its tokenizer and config."""
 
     target: str
@@ -29,7 +29,7 @@ def companion_folder(path: Path) -> Path:
     return path.with_name(f"{path.name}.embpack")
 
 
-def write_companion(path: Path, manifest: Manifest, *savables: Any) -> None:
+def write_companion(path: Path, manifest: ExportRecord, *savables: Any) -> None:
     folder = companion_folder(path)
     folder.mkdir()
     (folder / _MANIFEST).write_text(json.dumps({"version": VERSION, **asdict(manifest)}, indent=1))
@@ -38,7 +38,7 @@ def write_companion(path: Path, manifest: Manifest, *savables: Any) -> None:
             savable.save_pretrained(folder)
 
 
-def read_manifest(path: Path) -> Manifest:
+def read_manifest(path: Path) -> ExportRecord:
     """The manifest of the exported file at `path`."""
     storage.settle(path)
     file = companion_folder(path) / _MANIFEST
@@ -53,7 +53,7 @@ def read_manifest(path: Path) -> Manifest:
         fields = {**json.loads(file.read_bytes())}
         if (version := fields.pop("version")) > VERSION:
             raise InputError(f"it has version {version}, which needs a newer embpack")
-        return Manifest(**fields)
+        return ExportRecord(**fields)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"cannot read {file}: {error}") from None
 

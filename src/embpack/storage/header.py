@@ -26,6 +26,7 @@ DTYPES = {
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
 }  # fmt: skip
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _ALIGNMENT = 64  # a cache line
 
 Layout = Mapping[str, tuple[str, tuple[int, ...], int]]  # each tensor's type, shape and bytes
@@ -62,19 +63,26 @@ def read_header(path: FilePath) -> Header:
         raise MissingFileError(f"no such file: {path}")
     if not path.is_file():
         raise InputError(f"{path} is not a file")
+    path.open("rb").close()  # safetensors would report a forbidden file as missing
+    try:
+        safe_open(path, "numpy")
+    except SafetensorError as error:
+        if kind := describe_file(path):
+            raise InputError(f"{path} is {kind}, not a safetensors file") from None
+        raise InputError(f"{path} is truncated, damaged or not safetensors: {error}") from None
+    return parse_header(path)
+
+
+def parse_header(path: Path, offset: int = 0) -> Header:
+    """The header that starts at this byte of a file, unchecked."""
     with path.open("rb") as file:
-        try:
-            safe_open(path, "numpy")
-        except SafetensorError as error:
-            if kind := describe_file(path):
-                raise InputError(f"{path} is {kind}, not a safetensors file") from None
-            raise InputError(f"{path} is truncated, damaged or not safetensors: {error}") from None
+        file.seek(offset)
         length = int.from_bytes(file.read(8), "little")
-        fields = json.loads(file.read(length))
+        fields = json.loads(file.read(min(length, _MOST_HEADER_BYTES)))
     metadata = fields.pop("__metadata__", None) or {}
     entries = {}
     for name, field in fields.items():
-        start, stop = (8 + length + offset for offset in field["data_offsets"])
+        start, stop = (offset + 8 + length + place for place in field["data_offsets"])
         kind, shape = declared = field["dtype"], tuple(field["shape"])
         seen = (DTYPES[kind], shape) if kind in DTYPES else (torch.uint8, (stop - start,))
         entries[name] = Entry(*seen, start, stop, declared)

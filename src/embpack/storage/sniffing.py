@@ -17,7 +17,7 @@ _SIGNATURES = {
     rb"\x89HDF": "an HDF5 file",
     rb"\x1f\x8b\x08": "a gzip archive",
     rb"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches its file)",
-    rb"(\xef\xbb\xbf)?\s*[{\[][^\0]*\Z": "JSON text",
+    rb"(\xef\xbb\xbf)?\s*[{\[][^\0]*\Z": "a JSON file",
 }
 _MEMBERS = {"data.pkl": TORCH_ARCHIVE, ".npy": "a NumPy archive (.npz)"}
 

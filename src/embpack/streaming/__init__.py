@@ -1,5 +1,5 @@
 """Quantizes tables that are larger than memory, from file to file."""
 
-from embpack.streaming.pipeline import Request, stream_tables
+from embpack.streaming.pipeline import FileQuantization, stream_tables
 
-__all__ = ["Request", "stream_tables"]
+__all__ = ["FileQuantization", "stream_tables"]

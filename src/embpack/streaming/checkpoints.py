@@ -4,6 +4,7 @@ torch's own reader runs whatever the pickled `.metadata` names, and holds a whol
 """
 
 import io
+import json
 import pickle
 import pickletools
 from dataclasses import replace
@@ -14,10 +15,13 @@ from typing import Any
 import torch
 
 from embpack.errors import InputError, InputTypeError
-from embpack.streaming.stored import StoredTensor, Tile
+from embpack.storage.header import parse_header
+from embpack.streaming.archives import load_outline, tile_of
+from embpack.streaming.stored import StoredTensor, Tile, in_one_piece
 
 METADATA_NAME = ".metadata"
 MAX_METADATA_BYTES = 1 << 28
+SHARDING_KEY = "DCP_SHARDING_INFO"  # in the metadata of a shard that is safetensors
 
 
 class _Record:
@@ -87,22 +91,30 @@ class _Window(io.RawIOBase):
         return self.file.readinto(memoryview(buffer)[: max(0, self.length - self.tell())])
 
 
+def metadata_files(folder: Path) -> list[Path]:
+    """The one for all ranks, or each rank's own, which `use_collectives=False` writes."""
+    if (folder / METADATA_NAME).is_file():
+        return [folder / METADATA_NAME]
+    return sorted(folder.glob(f"__*{METADATA_NAME}"))
+
+
 class Checkpoint:
     """The shapes and types come from the metadata; a tensor's shards are opened on request."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.metadata_path = folder, folder / METADATA_NAME
-        if self.metadata_path.stat().st_size > MAX_METADATA_BYTES:
-            raise InputError(f"{self.metadata_path} is over the limit of 256 MiB")
-        try:
-            self._read_metadata()
-        except Exception as error:  # a damaged pickle can raise anything
-            raise InputError(f"{self.metadata_path} cannot be read: {error!r}") from None
-
-    def _read_metadata(self) -> None:
-        metadata = _unpickle(self.metadata_path.read_bytes()).state
+        self.folder = folder
         self.listing: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         self._shards: dict[str, list[tuple[torch.Size, torch.Size, dict[str, Any]]]] = {}
+        for path in metadata_files(folder):
+            if path.stat().st_size > MAX_METADATA_BYTES:
+                raise InputError(f"{path} is over the limit of 256 MiB")
+            try:
+                self._read_metadata(path)
+            except Exception as error:  # a damaged pickle can raise anything
+                raise InputError(f"{path} cannot be read: {error!r}") from None
+
+    def _read_metadata(self, path: Path) -> None:
+        metadata = _unpickle(path.read_bytes()).state
         places = {
             (index.state["fqn"], index.state.get("offset")): dict(place.state)
             for index, place in metadata["storage_data"].items()
@@ -113,51 +125,78 @@ class Checkpoint:
             dtype = entry.state["properties"].state[0]
             if not (isinstance(name, str) and isinstance(dtype, torch.dtype)):
                 raise InputTypeError(f"the entry {name!r} has no name or no type")
-            self.listing[name] = tuple(torch.Size(entry.state["size"])), dtype
+            listed = tuple(torch.Size(entry.state["size"])), dtype
+            if self.listing.setdefault(name, listed) != listed:
+                raise InputError(f"the ranks disagree on the shape or type of {name}")
             boxes = [
                 (torch.Size(chunk.state["offsets"]), torch.Size(chunk.state["sizes"]))
                 for chunk in entry.state["chunks"]
             ]
-            self._shards[name] = [(at, size, places[name, at]) for at, size in boxes if all(size)]
+            shards = self._shards.setdefault(name, [])
+            shards += [(at, size, places[name, at]) for at, size in boxes if all(size)]
 
     def open(self, name: str) -> StoredTensor:
         shape, dtype = self.listing[name]
-        tiles = []
+        tiles: dict[tuple[range, range], Tile] = {}
         for corner, size, place in self._shards[name]:
             if not len(corner) == len(size) == len(shape):
-                raise InputError(f"{self.metadata_path}: a shard of {name} has the wrong shape")
-            tile = self._locate(name, size, place)
+                raise InputError(f"{self.folder}: a shard of {name} has the wrong shape")
+            tile = self._locate(name, corner, size, place)
             row, column = (*corner, 0)[:2]
-            columns = range(column, column + len(tile.columns))
-            tiles.append(replace(tile, rows=range(row, row + size[0]), columns=columns))
-        stored = StoredTensor(shape=shape, dtype=dtype, tiles=tuple(tiles))
+            rows, columns = range(row, row + size[0]), range(column, column + len(tile.columns))
+            tile = replace(tile, rows=rows, columns=columns)
+            first = tiles.setdefault((rows, columns), tile)
+            # Ranks that save without collectives each write what they all hold.
+            if first is not tile and not _are_copies(first, tile, shape, dtype):
+                raise InputError(
+                    f"{self.folder}: the shards of {name} overlap or leave gaps: {first.path.name} "
+                    f"and {tile.path.name} both hold its row {row}"
+                )
+        stored = StoredTensor(shape=shape, dtype=dtype, tiles=tuple(tiles.values()))
         if not _covered_once(stored):
-            raise InputError(f"{self.metadata_path}: the shards of {name} overlap or leave gaps")
+            raise InputError(f"{self.folder}: the shards of {name} overlap or leave gaps")
         return stored
 
-    def _locate(self, name: str, size: torch.Size, place: dict[str, Any]) -> Tile:
-        """Where a shard's values lie. Loading onto the meta device reads only its description."""
+    def _locate(
+        self, name: str, corner: torch.Size, size: torch.Size, place: dict[str, Any]
+    ) -> Tile:
+        """Where a shard's values lie."""
         file_name = Path(str(place.get("relative_path")))
         if file_name.is_absolute() or ".." in file_name.parts:
-            raise InputError(f"{self.metadata_path} points outside its folder, to {file_name}")
-        path, dtype = self.folder / file_name, self.listing[name][1]
+            raise InputError(
+                f"the metadata of {self.folder} points outside its folder: {file_name}"
+            )
+        path = self.folder / file_name
         if place.get("transform_descriptors"):
             raise InputError(f"{path} is compressed or encoded; save it without extensions")
         with path.open("rb") as file:
             try:
-                window: Any = _Window(file, place["offset"], place["length"])
-                shard = torch.load(window, map_location="meta", weights_only=True)
-                inner = shard.untyped_storage()._checkpoint_offset
-                start = place["offset"] + inner + shard.storage_offset() * dtype.itemsize
+                window = _Window(file, place["offset"], place["length"])
+                if window.read(4) == b"PK\3\4":
+                    window.seek(0)
+                    shard = load_outline(window)
+                    found, tile = (shard.shape, shard.dtype), tile_of(shard, path, window.start)
+                else:  # serialization_format=SAFETENSORS: the file's tensors all lie in one
+                    header = parse_header(path, window.start)
+                    entry, saved = header.entries[name], json.loads(header.metadata[SHARDING_KEY])
+                    is_this_shard = tuple(saved[name]["saved_offsets"]) == corner
+                    found = (entry.shape, entry.dtype if is_this_shard else None)
+                    tile = in_one_piece(path, entry.start, entry.shape, entry.dtype).tiles[0]
             except Exception as error:  # as above
                 raise InputError(
-                    f"{path}: a shard of {name} is truncated, damaged or not in torch.save's "
-                    f"format ({type(error).__name__})"
+                    f"{path}: a shard of {name} is truncated or damaged ({type(error).__name__})"
                 ) from None
-        if shard.shape != size or shard.dtype != dtype:
+        if found != (size, self.listing[name][1]):
             raise InputError(f"{path}: a shard of {name} disagrees with {METADATA_NAME}")
-        columns, strides = range((*size, 1)[1]), (shard.stride(0), shard.stride(-1))
-        return Tile(path=path, start=start, rows=range(size[0]), columns=columns, strides=strides)
+        return tile
+
+
+def _are_copies(first: Tile, second: Tile, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    both = StoredTensor(shape=shape, dtype=dtype, tiles=(first, second))  # checks the files' sizes
+    return first.path != second.path and all(
+        torch.equal(first.view(rows, dtype), second.view(rows, dtype))
+        for rows in both.chunks(first.rows)
+    )
 
 
 def _covered_once(stored: StoredTensor) -> bool:

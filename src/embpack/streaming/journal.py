@@ -1,8 +1,6 @@
 """Remembers finished steps on disk, so that a killed run resumes and several processes share it."""
 
 import json
-import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +10,9 @@ from typing import Any
 from safetensors.torch import load, save
 from torch import Tensor
 
-from embpack.errors import InputError, PathTakenError
+from embpack.errors import InputError, PathTakenError, option
+from embpack.progress import advance
+from embpack.storage.switching import write_whole
 
 Result = dict[str, Tensor]
 Progress = Callable[[str, int, int], None]  # a pass's name, the work done, and all of its work
@@ -39,20 +39,11 @@ class Step:
     weight: int  # its share of the progress bar
 
 
-def _write_whole(path: Path, content: bytes) -> None:
-    draft = path.with_name(path.name + ".draft")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
 class Journal:
     """A folder with a description of the job, and a small file for each finished step."""
 
-    def __init__(self, folder: Path, team: Team, progress: Progress | None) -> None:
-        self.folder, self.team, self.progress = folder, team, progress
+    def __init__(self, folder: Path, team: Team) -> None:
+        self.folder, self.team = folder, team
         self._job_path = folder / "job.json"
 
     def begin(self, job: dict[str, Any], *, restart: bool) -> None:
@@ -67,14 +58,14 @@ class Journal:
             if changes := self.changes(job):
                 raise InputError(
                     f"cannot resume the run in {self.folder}: {'; '.join(changes)}. "
-                    "To start again, delete that folder or pass --force"
+                    f"To start again, delete that folder or pass {option('force', True)}"
                 )
 
     def _create(self, job: dict[str, Any]) -> None:
         self.folder.mkdir(exist_ok=True)
         if any(path.suffix != ".draft" for path in self.folder.iterdir()):
             raise PathTakenError(f"{self.folder} is in the way, and is not an unfinished run")
-        _write_whole(self._job_path, json.dumps(job).encode())
+        write_whole(self._job_path, json.dumps(job).encode())
 
     def changes(self, job: dict[str, Any]) -> list[str]:
         """How `job` differs from the one that was begun, in words."""
@@ -99,11 +90,11 @@ class Journal:
                     if not (self.folder / step.key).exists():
                         self.keep(step.key, step.work())
             done += sum(step.weight for step in current)
-            if self.progress is not None and total:
-                self.progress(name, done, total)
+            if total:
+                advance(name, done, total)
 
     def keep(self, key: str, result: Result) -> None:
-        _write_whole(self.folder / key, save(result))
+        write_whole(self.folder / key, save(result))
 
     def result(self, key: str) -> Result:
         return load((self.folder / key).read_bytes())
@@ -113,4 +104,5 @@ class Journal:
         for path in sorted(self.folder.iterdir(), reverse=True):
             if path != self._job_path:
                 path.unlink()
-        shutil.rmtree(self.folder)
+        self._job_path.unlink()
+        self.folder.rmdir()

@@ -1,11 +1,11 @@
 """A safetensors file that is laid out first and filled in pieces, in any order."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping
 from math import prod
 from pathlib import Path
 
+from embpack.storage.header import encode_header
 from embpack.streaming.job import Piece
 
 
@@ -15,16 +15,10 @@ class Output:
     def __init__(
         self, path: Path, shapes: Mapping[str, tuple[int, ...]], metadata: Mapping[str, str]
     ) -> None:
-        entries: dict[str, object] = {"__metadata__": dict(sorted(metadata.items()))}
-        starts, end = {}, 0
-        for name, shape in shapes.items():
-            starts[name], end = end, end + prod(shape)
-            entries[name] = {"dtype": "U8", "shape": shape, "data_offsets": [starts[name], end]}
-        text = json.dumps(entries, separators=(",", ":")).encode()
-        text += b" " * (-(8 + len(text)) % 64)  # the data starts on a cache line
-        self.path, self._header = path, len(text).to_bytes(8, "little") + text
-        self._starts = {name: len(self._header) + start for name, start in starts.items()}
-        self.nbytes = len(self._header) + end
+        layout = {name: ("U8", shape, prod(shape)) for name, shape in shapes.items()}
+        self.path = path
+        self._header, self._starts = encode_header(layout, metadata)
+        self.nbytes = len(self._header) + sum(map(prod, shapes.values()))
 
     def create(self) -> None:
         with self.path.open("wb") as file:

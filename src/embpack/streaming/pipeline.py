@@ -11,12 +11,12 @@ import torch
 
 import embpack
 from embpack import storage
-from embpack.errors import InputError
+from embpack.errors import InputError, option
 from embpack.model.report import QuantizedEntry, Report, SkippedEntry
 from embpack.quantizers import Settings
 from embpack.streaming.adaptive import AdaptiveJob
 from embpack.streaming.job import PackedJob, TableJob
-from embpack.streaming.journal import Journal, Progress, Result, Step, Team
+from embpack.streaming.journal import Journal, Result, Step, Team
 from embpack.streaming.output import Output
 from embpack.streaming.sources import Source, choose_tables, match_counts, open_source
 from embpack.streaming.stored import StoredTensor
@@ -28,7 +28,9 @@ _SAMPLES, _SAMPLE_VALUES = 16, 1 << 14
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class FileQuantization:
+    """Which tables of which file are to be quantized, how, and to where."""
+
     source: Path
     output: Path
     settings: Settings
@@ -39,11 +41,13 @@ class Request:
 
     def __post_init__(self) -> None:
         if self.settings.method == "calibrated":
-            raise InputError('method "calibrated" needs a model to run, and a file holds no model')
+            raise InputError(
+                f"{option('method', 'calibrated')} needs a model to run, and a file holds no model"
+            )
         self.settings.check_importance(given=self.importance is not None)
 
 
-def stream_tables(request: Request, team: Team, progress: Progress | None = None) -> Report:
+def stream_tables(request: FileQuantization, team: Team) -> Report:
     """Every process of the team calls this with the same request, and gets the same report."""
     with team.together():
         source = open_source(request.source)
@@ -55,7 +59,7 @@ def stream_tables(request: Request, team: Team, progress: Progress | None = None
         if file in inputs:
             raise InputError(f"{file} is an input, and quantizing would replace it")
         description = _describe(request, weights, inputs)
-    with workspace(file, description, team, progress, force=request.force) as journal:
+    with workspace(file, description, team, force=request.force) as journal:
         jobs = {}
         for index, (name, weight) in enumerate(weights.items()):
             label = str(source.path) if source.unnamed else name
@@ -79,7 +83,7 @@ def _files_of(tensors: Iterable[StoredTensor]) -> list[Path]:
 
 
 def _describe(
-    request: Request, weights: Mapping[str, StoredTensor], inputs: list[Path]
+    request: FileQuantization, weights: Mapping[str, StoredTensor], inputs: list[Path]
 ) -> dict[str, Any]:
     """All that the bytes depend on. Reading a terabyte to hash it would cost as much as the run."""
     settings = {name: str(value) for name, value in vars(request.settings).items()}

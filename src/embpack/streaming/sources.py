@@ -1,4 +1,4 @@
-"""The files that hold float tables and access counts: safetensors, npy and checkpoint folders."""
+"""The files that hold float tables and access counts: safetensors, npy and PyTorch's own."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from embpack import storage
-from embpack.errors import InputError, MissingFileError
+from embpack.errors import InputError, MissingFileError, option
 from embpack.formats import dtype_name
 from embpack.model.finding import LEAST_WEIGHTS
 from embpack.storage.manifest import SINGLE_TABLE
-from embpack.streaming.checkpoints import METADATA_NAME, Checkpoint
+from embpack.storage.sniffing import TORCH_ARCHIVE, describe_file
+from embpack.streaming.archives import is_state_dict, read_outlines, tile_of
+from embpack.streaming.checkpoints import METADATA_NAME, SHARDING_KEY, Checkpoint, metadata_files
 from embpack.streaming.stored import StoredTensor, in_one_piece
 
 SUFFIXES = (".safetensors", ".npy")
@@ -26,10 +28,7 @@ class Source:
     path: Path
     listing: Mapping[str, tuple[tuple[int, ...], torch.dtype]]  # each tensor's shape and type
     open: Callable[[str], StoredTensor]
-
-    @property
-    def unnamed(self) -> bool:
-        return self.path.suffix.lower() == ".npy" and not self.path.is_dir()
+    unnamed: bool = False  # the file is one tensor
 
     def describe(self) -> str:
         shown = list(self.listing.items())[:_NAMES_SHOWN]
@@ -39,22 +38,26 @@ class Source:
 
 
 def is_source(path: Path) -> bool:
-    """Whether a path stands for a file of tensors, and not for a model."""
+    """Whether a path stands for a file of tensors, and not for a model or a Llama checkpoint."""
     if path.is_dir():
-        return (path / METADATA_NAME).is_file() or any(path.glob("*.distcp"))
-    return path.suffix.lower() in SUFFIXES
+        return bool(metadata_files(path)) or any(path.glob("*.distcp"))
+    return path.suffix.lower() in SUFFIXES or is_state_dict(path)
 
 
 def open_source(path: Path) -> Source:
     """Reads the description of what is there, and none of the values."""
     if not path.exists():
         raise MissingFileError(f"there is no {path}")
+    kind = describe_file(path) if path.is_file() else None
+    if kind == TORCH_ARCHIVE:
+        return _open_state_dict(path)
     if not is_source(path):
         raise InputError(
-            f"{path} is neither .safetensors, .npy nor a torch.distributed.checkpoint folder"
+            f"{path} is {f'{kind}, and ' if kind else ''}neither .safetensors, .npy, a state dict "
+            "nor a torch.distributed.checkpoint folder"
         )
     if path.is_dir():
-        if not (path / METADATA_NAME).is_file():
+        if not metadata_files(path):
             raise MissingFileError(
                 f"{path} has no {METADATA_NAME}: the checkpoint is unfinished, or was copied "
                 "without its hidden files"
@@ -64,8 +67,26 @@ def open_source(path: Path) -> Source:
     return _open_npy(path) if path.suffix.lower() == ".npy" else _open_safetensors(path)
 
 
+def _open_state_dict(path: Path) -> Source:
+    found = read_outlines(path)
+    outlines = {name or SINGLE_TABLE: tensor for name, tensor in found.items()}
+    listing = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in outlines.items()}
+
+    def open_tensor(name: str) -> StoredTensor:
+        shape, dtype = listing[name]
+        return StoredTensor(shape=shape, dtype=dtype, tiles=(tile_of(outlines[name], path),))
+
+    return Source(path, listing, open_tensor, unnamed=list(found) == [""])
+
+
 def _open_safetensors(path: Path) -> Source:
-    entries = storage.read_header(path).entries
+    header = storage.read_header(path)
+    if SHARDING_KEY in header.metadata and path.name.startswith("shard-"):
+        raise InputError(
+            f"{path} is one rank's part of a checkpoint, and does not record the whole shapes: "
+            "save with enable_consolidation=True"
+        )
+    entries = header.entries
     listing = {name: (tuple(entry.shape), entry.dtype) for name, entry in entries.items()}
     return Source(
         path, listing, lambda name: in_one_piece(path, entries[name].start, *listing[name])
@@ -83,6 +104,7 @@ def _open_npy(path: Path) -> Source:
         path,
         {SINGLE_TABLE: (shape, dtype)},
         lambda _: in_one_piece(path, start, shape, dtype, by_column=by_column),
+        unnamed=True,
     )
 
 
@@ -94,10 +116,10 @@ def _matches(name: str, globs: Sequence[str]) -> bool:
 
 def choose_tables(source: Source, only: Sequence[str], skip: Sequence[str]) -> list[str]:
     """The float matrices that `only` names, or else all but the small ones; less `skip`."""
-    matrices = {
+    matrices = {  # an unsigned float type holds scales
         name: shape[0] * shape[1]
         for name, (shape, dtype) in sorted(source.listing.items())
-        if len(shape) == 2 and dtype.is_floating_point and all(shape)
+        if len(shape) == 2 and dtype.is_floating_point and dtype.is_signed and all(shape)
     }
     for glob in (*only, *skip):
         if not any(_matches(name, [glob]) for name in matrices):
@@ -113,7 +135,8 @@ def choose_tables(source: Source, only: Sequence[str], skip: Sequence[str]) -> l
     if not chosen:
         raise InputError(
             f"found no table in {source.path}, which holds {source.describe()}. A table "
-            f"is a float matrix, of {LEAST_WEIGHTS:,} weights or more unless --only names it"
+            f"is a float matrix, of {LEAST_WEIGHTS:,} weights or more unless "
+            f"{option('only')} names it"
         )
     return chosen
 
@@ -123,8 +146,8 @@ def match_counts(path: Path, tables: Mapping[str, StoredTensor]) -> dict[str, St
     source = open_source(path)
     if source.unnamed and len(tables) > 1:
         raise InputError(
-            f"{path} has counts for one table, but there are {len(tables)}: pick one with --only, "
-            "or give a .safetensors file with counts under each table's name"
+            f"{path} has counts for one table, but there are {len(tables)}: pick one with "
+            f"{option('only')}, or give a .safetensors file with counts under each table's name"
         )
     counts = {}
     for name, table in tables.items():

@@ -1,15 +1,15 @@
 """Where a run writes: a folder beside the output file, which holds all until it is whole."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from embpack import storage
-from embpack.errors import InputError, PathTakenError
-from embpack.streaming.journal import Journal, Progress, Team
+from embpack.errors import InputError
+from embpack.storage.atomic import locked, reporting_write_errors
+from embpack.storage.switching import publish
+from embpack.streaming.journal import Journal, Team
 
 DRAFT_NAME = "tables.unfinished"
 CREATE_STEP = "create"
@@ -27,40 +27,18 @@ def output_file(output: Path) -> Path:
 
 
 @contextmanager
-def _exclusive(file: Path) -> Iterator[None]:
-    """Keeps out a second run. The system drops the lock of a process that is killed."""
-    made = not file.parent.exists()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    path = file.with_name(file.name + ".lock")
-    try:
-        held = FileLock(path).acquire(timeout=0)
-    except Timeout:
-        raise PathTakenError(f"another process is writing {file}") from None
-    try:
-        with held:
-            yield
-    finally:
-        with suppress(OSError):
-            path.unlink(missing_ok=True)
-            if made:
-                file.parent.rmdir()  # only if nothing came of the run
-
-
-@contextmanager
-def workspace(
-    file: Path, job: dict[str, Any], team: Team, progress: Progress | None, *, force: bool
-) -> Iterator[Journal]:
+def workspace(file: Path, job: dict[str, Any], team: Team, *, force: bool) -> Iterator[Journal]:
     """A journal to work in. If the block succeeds, its draft becomes `file`.
 
     Bad input would fail again, so it ends the run; after any other failure the work is kept.
     """
-    journal = Journal(file.with_name(file.name + ".partial"), team, progress)
+    journal = Journal(file.with_name(file.name + ".partial"), team)
     draft, leading = journal.folder / DRAFT_NAME, team.rank == 0
-    with ExitStack() as stack:
+    with reporting_write_errors(file), ExitStack() as stack:
         with team.together():
             if leading:
                 storage.check_output(file, force=True)
-                stack.enter_context(_exclusive(file))
+                stack.enter_context(locked(file.with_name(f"{file.name}.lock"), wait=False))
                 if (journal.folder / CREATE_STEP).exists() and not draft.exists():
                     journal.discard()  # killed between publishing and tidying up
                 storage.check_output(file, force=force)
@@ -73,6 +51,6 @@ def workspace(
             raise
         with team.together():
             if leading:
-                draft.replace(file)
+                publish(draft, file)
                 journal.discard()
                 stack.close()
