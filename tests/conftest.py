@@ -1,4 +1,5 @@
 import os
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,30 @@ from embpack import kernels
 # Triton reads this when it is first imported, which torch may do for any test.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--allowed-skips", type=Path, help="Fail each skip that this file lacks")
+
+
+def fail_unlisted_skip(report, config):
+    listing = config.getoption("allowed_skips")
+    if listing and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not reason.startswith(tuple(tomllib.loads(listing.read_text()))):
+            report.outcome = "failed"
+            report.longrepr = f"Skipped for a reason that {listing} does not list: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return fail_unlisted_skip((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return fail_unlisted_skip((yield), item.config)
 
 
 @pytest.fixture(autouse=True)
