@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <stdexcept>
 #include <vector>
 
 #include "calls.h"
@@ -87,9 +88,29 @@ void encode(const Format& format, Capsule weight, Capsule out, Capsule peaks, bo
                           signed_scales, threads});
 }
 
+void round_with_feedback(int bits, int width, bool trellis, Capsule values, Capsule codes, Capsule carry,
+                         Capsule costs, int threads) {
+  run_unlocked(FeedbackCall{Layout(bits, width, Grid::centered, Type::f32, width, trellis), array_of(values),
+                            array_of(codes), array_of(carry), array_of(costs), threads});
+}
+
+void raise_as_ours(const std::exception_ptr& thrown, void*) {
+  const auto raise = [](const char* type, const std::exception& error) {
+    PyErr_SetString(nb::module_::import_("embpack.errors").attr(type).ptr(), error.what());
+  };
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::invalid_argument& error) {
+    raise("InputError", error);
+  } catch (const std::out_of_range& error) {
+    raise("OutOfRangeError", error);
+  }
+}
+
 }  // namespace
 
 NB_MODULE(_core, module) {
+  nb::register_exception_translator(raise_as_ours);
   nb::enum_<Type>(module, "ScaleType")
       .value("float16", Type::f16).value("bfloat16", Type::bf16).value("float32", Type::f32);
   nb::enum_<Grid>(module, "Grid")
@@ -100,10 +121,11 @@ NB_MODULE(_core, module) {
       .def_static("packed", [](int bits, int group, Grid grid, Type scale_type, int width) {
         return Format(Layout(bits, group, grid, scale_type, width));
       })
-      .def_static("adaptive", [](int width, std::array<i64, kTiers> counts, Type scale_type) {
+      .def_static("adaptive", [](int width, std::array<i64, kTiers> counts, Type scale_type, bool trellis,
+                                 bool lean, bool has_mean) {
         i64 tier_rows[kTiers];
         std::copy(counts.begin(), counts.end(), tier_rows);
-        return Format(width, tier_rows, scale_type);
+        return Format(width, tier_rows, scale_type, trellis, lean, has_mean);
       });
 
   const auto given = nb::arg();
@@ -113,6 +135,7 @@ NB_MODULE(_core, module) {
   module.def("linear", linear, given, given, given, optional, given, given);
   module.def("linear_token_limit", linear_token_limit);
   module.def("encode", encode);
+  module.def("round_with_feedback", round_with_feedback, given, given, given, given, given, optional, optional, given);
   module.def("peaks", [](Capsule weight, Capsule out, int threads) {
     run_unlocked(PeaksCall{array_of(weight), array_of(out), threads});
   });

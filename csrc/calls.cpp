@@ -118,6 +118,16 @@ void run(const EncodeCall& call) {
   selected_kernels().encode(call);
 }
 
+void run(const FeedbackCall& call) {
+  const i64 width = call.layout.width;
+  const auto floats = [](Array array, i64 size) { return array.type == Type::f32 && array.size == size; };
+  require(call.codes.type == Type::u8 && call.codes.size % width == 0 && floats(call.values, call.codes.size),
+          "the values must be float32 rows of the format's width, with a byte for each");
+  require((!call.carry || floats(call.carry, width * width)) && (!call.costs || floats(call.costs, width)),
+          "the feedback has the wrong type or size");
+  selected_kernels().round_with_feedback(call);
+}
+
 void run(const PeaksCall& call) {
   require(call.weight.type == Type::f32 && call.out.type == Type::f32 && call.out.size > 0 &&
               call.weight.size % call.out.size == 0,

@@ -44,6 +44,14 @@ struct EncodeCall {
   int threads;
 };
 
+// Rounds rows that are in units of their scale. Their levels replace `values`, and `codes` gets a
+// byte for each. `carry` [width, width] and `costs` [width] may be absent.
+struct FeedbackCall {
+  Layout layout;
+  Array values, codes, carry, costs;
+  int threads;
+};
+
 // Writes the largest magnitude of each row; NaN counts as the largest of all.
 struct PeaksCall {
   Array weight, out;
@@ -54,6 +62,7 @@ void run(const LookupCall&);
 void run(const BagCall&);
 void run(const LinearCall&);
 void run(const EncodeCall&);
+void run(const FeedbackCall&);
 void run(const PeaksCall&);
 // Reads the rows that `ids` names, or else every byte, and computes next to nothing:
 // the speed limit of a kernel.
@@ -72,6 +81,7 @@ struct Kernels {
   bool (*bag)(const BagCall&);
   bool (*linear)(const LinearCall&);
   void (*encode)(const EncodeCall&);
+  void (*round_with_feedback)(const FeedbackCall&);
   void (*peaks)(const PeaksCall&);
   bool (*read_only)(const Table&, Array, Array, int);
 };

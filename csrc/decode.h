@@ -21,6 +21,7 @@ class Decoder {
  public:
   Decoder() = default;
   explicit Decoder(const Layout& layout) : layout_(&layout) {
+    if (layout.trellis) trellis_ = TrellisReader(layout.bits);
     for (int phase = 0; phase < kPhases; ++phase) {
       const Ints bit = lane_numbers() * layout.bits + phase * kLanes * layout.bits % 8;
       const Ints shift = bit & 7;
@@ -33,6 +34,7 @@ class Decoder {
   template <class Emit>
   INLINE void operator()(const u8* row, Emit emit) const {
     const Layout layout = *layout_;
+    if (layout.trellis) return decode_trellis(row, emit);
     const Fields fields[2] = {fields_[0], fields_[kPhases - 1]};
     auto decode = [&](int column, const GroupTerms& terms) __attribute__((always_inline)) {
       const Fields& field = fields[column / kLanes % kPhases];
@@ -70,6 +72,18 @@ class Decoder {
     Floats unshift;
   };
 
+  template <class Emit>
+  INLINE void decode_trellis(const u8* row, Emit emit) const {
+    const int width = layout_->width, bits = layout_->bits;
+    const float scale = load_terms(*layout_, row, 0).scale[0];
+    for (int first = 0; first < width; first += kStepCodes) {
+      u8 levels[2 * kStepCodes];
+      store(levels, trellis_(row + first / 8 * bits, first == 0));
+      for (int at = 0; at < min(kStepCodes, width - first); at += kLanes)
+        emit(first + at, to_floats(widen_bytes(levels + at) - kLevelZero) * scale);
+    }
+  }
+
   INLINE GroupTerms spread(GroupTerms terms, Ints group) const {
     terms.scale = permute(terms.scale, group);
     if (layout_->grid == Grid::offset) terms.offset = permute(terms.offset, group);
@@ -79,4 +93,5 @@ class Decoder {
 
   const Layout* layout_;
   Fields fields_[kPhases];
+  TrellisReader trellis_;
 };

@@ -5,7 +5,6 @@
 // dot product, and otherwise as the even and the odd pair.
 #pragma once
 
-constexpr int kStepCodes = 4 * kLanes;
 constexpr float kLargestActivation = 127 * 256 + 127;  // both its bytes fit int8
 constexpr int kMostSteps = 64;                         // before a 32-bit sum could overflow
 
@@ -84,7 +83,7 @@ constexpr unsigned kByteBias = 0;
 class Unpacker {
  public:
   Unpacker() = default;
-  explicit INLINE Unpacker(int bits) : bits_(bits) {
+  explicit INLINE Unpacker(int bits, bool trellis) : bits_(bits), trellis_(trellis), levels_(trellis ? bits : 1) {
     const Ints lane = lane_numbers();
 #if defined(__AVX512VBMI__)
     // Each 64 bits take the bytes of eight codes, and then each byte picks its code from those.
@@ -102,7 +101,8 @@ class Unpacker {
 
   INLINE int step_bytes() const { return kStepCodes / 8 * bits_; }
 
-  INLINE Codes operator()(const u8* from) const {
+  INLINE Codes operator()(const u8* from, bool starts_row) const {
+    if (trellis_) return codes_of_bytes((Ints)((Words)levels_(from, starts_row) ^ kByteBias * 0x01010101));
     if (bits_ == 8) return codes_of_bytes((Ints)(load<Words>(from) ^ kByteBias * 0x01010101));
     const unsigned short mask = (1 << bits_) - 1;
 #if defined(__AVX512VBMI__)
@@ -116,6 +116,8 @@ class Unpacker {
 
  private:
   int bits_;
+  bool trellis_;
+  TrellisReader levels_;
   Ints bytes_, shifts_;
 };
 
@@ -129,7 +131,7 @@ INLINE bool is_usual(const Layout& layout) { return layout.scale_type == Type::f
 
 INLINE Affine load_affine(const Layout& layout, const u8* row, int first_group) {
   const GroupTerms terms = load_terms(layout, row, first_group);
-  const Floats zero = kByteBias && layout.bits == 8 ? terms.zero - float(kByteBias) : terms.zero;
+  const Floats zero = kByteBias && (layout.bits == 8 || layout.trellis) ? terms.zero - float(kByteBias) : terms.zero;
   const Ints present = lane_numbers() < layout.groups - first_group;
   return {present ? terms.scale : Floats{}, present ? fma(terms.scale, -zero, terms.offset) : Floats{}};
 }

@@ -18,6 +18,7 @@ namespace isa {
 // clang-format off: each needs those above it
 #include "vector.h"
 #include "locate.h"
+#include "trellis.h"
 #include "decode.h"
 #include "transform.h"
 #include "lookup.h"
@@ -29,6 +30,7 @@ namespace isa {
 #include "range_search.h"
 #include "encode_fused.h"
 #include "encode.h"
+#include "encode_feedback.h"
 #include "read_only.h"
 // clang-format on
 
@@ -40,9 +42,17 @@ constexpr i64 kTokenLimit = kLanes > 4 || Codes::kParts == 1 ? INT64_MAX : kFewT
 
 #define QUOTED(name) #name
 #define NAMED(name) name##_kernels
-#define DEFINE_KERNELS(name)                                                                  \
-  extern const Kernels NAMED(name) = {QUOTED(name), isa::kTokenLimit, isa::lookup, isa::bag, \
-                                      isa::linear,  isa::encode,      isa::peaks,  isa::read_only};
+#define DEFINE_KERNELS(name)             \
+  extern const Kernels NAMED(name) = {   \
+      QUOTED(name),                      \
+      isa::kTokenLimit,                  \
+      isa::lookup,                       \
+      isa::bag,                          \
+      isa::linear,                       \
+      isa::encode,                       \
+      isa::round_with_feedback,          \
+      isa::peaks,                        \
+      isa::read_only};
 DEFINE_KERNELS(EMBPACK_ISA)
 
 }  // namespace embpack

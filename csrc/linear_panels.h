@@ -15,7 +15,7 @@ class Panel {
         codes_(round_up(steps_, 2) * kPanelRows * sizeof(Codes), Buffer::uninitialized),
         affines_(round_up(layout_.groups, kLanes) * kPanelVectors * sizeof(Affine), Buffer::uninitialized) {
     for (int tier = 0; tier < (table.format.adaptive ? kTiers : 1); ++tier)
-      unpackers_[tier] = Unpacker(table.format.layouts[tier].bits);
+      unpackers_[tier] = Unpacker(table.format.layouts[tier].bits, table.format.layouts[tier].trellis);
   }
 
   // Takes kPanelRows rows from `first` on, repeating the table's last. False if its map is damaged.
@@ -101,7 +101,7 @@ class Panel {
         const Unpacker& unpacker = unpacker_of(lane);
         const u8* from = rows[lane] + step * unpacker.step_bytes();
         prefetch(from, kPanelRows * steps * unpacker.step_bytes());
-        const Codes codes = unpacker(from);
+        const Codes codes = unpacker(from, step == 0);
         for (int part = 0; part < Codes::kParts; ++part) parts[part][lane] = (Floats)codes.part[part];
       }
       UNROLL for (int part = 0; part < Codes::kParts; ++part) {

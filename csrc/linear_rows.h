@@ -3,20 +3,20 @@
 
 // The cheapest way to get a vector or two of codes from a row. It may reorder them; the
 // activations are put in the same order.
-template <int Bits, bool Grouped>
+template <int Bits, bool Grouped, bool Trellis>
 struct Step {
   // Both nibbles of a full vector of bytes: two vectors for each conversion and scaling.
   static constexpr bool kNibbles = Grouped && Bits == 4;
   static constexpr int kVectors = kNibbles ? 2 : 1;
   static constexpr int kCodes = kVectors * kStepCodes, kBytes = kCodes * Bits / 8;
   // The bytes repeated across the vector, each copy shifted to another of their codes.
-  static constexpr bool kRepeated = !Grouped && Bits < 8 && 8 % Bits == 0 && kBytes >= 4;
+  static constexpr bool kRepeated = !Grouped && !Trellis && Bits < 8 && 8 % Bits == 0 && kBytes >= 4;
 
   static constexpr int column(int position) {
     return kNibbles || kRepeated ? position % kBytes * (8 / Bits) + position / kBytes : position;
   }
 
-  INLINE void unpack(const u8* from, Codes (&codes)[kVectors]) const {
+  INLINE void unpack(const u8* from, bool starts_row, Codes (&codes)[kVectors]) const {
     constexpr unsigned mask = ((1 << Bits) - 1) * 0x01010101u;
     if constexpr (kNibbles) {
       const Words bytes = load_once(from);
@@ -26,11 +26,11 @@ struct Step {
       const Words shifts = (Words)(lane_numbers() / (kBytes / 4) * Bits);
       codes[0] = codes_of_bytes((Ints)((Words)repeat<kBytes>(from) >> shifts & mask));
     } else {
-      codes[0] = in_order(from);
+      codes[0] = in_order(from, starts_row);
     }
   }
 
-  Unpacker in_order{Bits};
+  Unpacker in_order{Bits, Trellis};
 };
 
 // One token, made ready for the rows of one tier.
@@ -51,9 +51,9 @@ constexpr int kPrefetchBytes = 2048;
 // Multiplies `count` consecutive rows from each of `starts`. The lanes of totals[r * kLanes + i]
 // add up to the result of row i from start r.
 // Usual promises is_usual(layout), which saves the branches on the scale type and the grid.
-template <int Bits, bool Grouped, bool Usual>
+template <int Bits, bool Grouped, bool Trellis, bool Usual>
 NOINLINE void dot_rows(const RowProduct& product, const u8* const* starts, int count, Floats* totals) {
-  using S = Step<Bits, Grouped>;
+  using S = Step<Bits, Grouped, Trellis>;
   const S reader;
   Layout layout = product.table->format.layouts[product.tier];
   if (Usual) layout.scale_type = Type::f16, layout.grid = Grid::centered;
@@ -82,7 +82,7 @@ NOINLINE void dot_rows(const RowProduct& product, const u8* const* starts, int c
         UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
           prefetch(rows[r] + at, kPrefetchBytes);
           Codes codes[S::kVectors];
-          reader.unpack(rows[r] + at, codes);
+          reader.unpack(rows[r] + at, at == 0, codes);
           if constexpr (Grouped)
             results[r] = fma(Sum::of(codes, words), permute(scales[r], *lane_groups), results[r]);
           else
@@ -120,9 +120,9 @@ void multiply_rows(const RowProduct& product, i64 begin, i64 end, float* out) {
   }
 }
 
-template <int Bits, bool Grouped>
+template <int Bits, bool Grouped, bool Trellis>
 void prepare_product(RowProduct& product, const Activations& x, i64 token) {
-  using S = Step<Bits, Grouped>;
+  using S = Step<Bits, Grouped, Trellis>;
   const Layout& layout = product.table->format.layouts[product.tier];
   const i64 columns = x.columns;
   const int block_steps = Grouped ? min<i64>(columns, kLanes * layout.group) / S::kCodes : 0;
@@ -138,7 +138,7 @@ void prepare_product(RowProduct& product, const Activations& x, i64 token) {
       split(ordered + v * kStepCodes, kStepCodes, words, words + sizeof(Ints));
     }
   }
-  product.dot = is_usual(layout) ? dot_rows<Bits, Grouped, true> : dot_rows<Bits, Grouped, false>;
+  product.dot = is_usual(layout) ? dot_rows<Bits, Grouped, Trellis, true> : dot_rows<Bits, Grouped, Trellis, false>;
   for (int step = 0; step < block_steps; ++step)
     product.lane_groups[step] = (step * S::kCodes + lane_numbers() * S::column(4)) / layout.group;
 }
@@ -146,8 +146,10 @@ void prepare_product(RowProduct& product, const Activations& x, i64 token) {
 template <int Tier = 1>
 void prepare_product(RowProduct& product, const Layout& layout, const Activations& x, i64 token) {
   constexpr int bits = kTierBits[Tier];
-  if (layout.bits == bits)
-    (layout.groups > 1 ? prepare_product<bits, true> : prepare_product<bits, false>)(product, x, token);
+  if (layout.bits == bits && layout.trellis)
+    prepare_product<bits, false, bits <= kMostTrellisBits>(product, x, token);
+  else if (layout.bits == bits)
+    (layout.groups > 1 ? prepare_product<bits, true, false> : prepare_product<bits, false, false>)(product, x, token);
   else if constexpr (Tier + 1 < kTiers)
     prepare_product<Tier + 1>(product, layout, x, token);
 }

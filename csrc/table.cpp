@@ -22,9 +22,9 @@ Buffer& Buffer::operator=(Buffer&& other) noexcept {
 }
 Buffer::~Buffer() { std::free(memory_); }
 
-Layout::Layout(int bits, int group, Grid grid, Type scale_type, int width)
-    : bits(bits), group(group), width(width), grid(grid), scale_type(scale_type) {
-  require(bits >= 1 && bits <= 8 && bits != 7, "unsupported bit width");
+Layout::Layout(int bits, int group, Grid grid, Type scale_type, int width, bool trellis)
+    : bits(bits), group(group), width(width), grid(grid), scale_type(scale_type), trellis(trellis) {
+  require(bits >= 1 && bits <= 8 && bits != 7 && !(trellis && bits > kMostTrellisBits), "unsupported bit width");
   require(width >= 1 && width <= kMaxWidth, "unsupported width");
   require(group >= 1 && group <= width, "unsupported group size");
   require(is_float(scale_type), "unsupported scale type");
@@ -34,30 +34,48 @@ Layout::Layout(int bits, int group, Grid grid, Type scale_type, int width)
   offsets_at = code_bytes + scale_bytes;
   row_bytes = offsets_at + (grid == Grid::offset ? scale_bytes : grid == Grid::zero_point ? groups : 0);
   const float half = 1 << (bits - 1);
-  zero = grid == Grid::symmetric ? half : grid == Grid::centered ? half - 0.5f : 0;
+  zero = trellis ? kLevelZero : grid == Grid::symmetric ? half : grid == Grid::centered ? half - 0.5f : 0;
 }
 
 Format::Format(const Layout& packed) : adaptive(false), width(packed.width) { layouts[0] = packed; }
 
-Format::Format(int width, const i64 (&rows)[kTiers], Type scale_type)
-    : adaptive(true), width(width) {
+Format::Format(int width, const i64 (&rows)[kTiers], Type scale_type, bool trellis, bool lean, bool has_mean)
+    : adaptive(true), lean(lean), has_mean(has_mean), width(width) {
   for (int tier = 0; tier < kTiers; ++tier) {
     require(rows[tier] >= 0 && rows[tier] <= i64{1} << 36, "unsupported number of rows");
     tier_rows[tier] = rows[tier];
     // Tier 0 stores nothing, and is read as a one-bit row whose scale is zero.
-    layouts[tier] = Layout(std::max(kTierBits[tier], 1), width, Grid::centered, scale_type, width);
+    const int bits = kTierBits[tier];
+    layouts[tier] = Layout(std::max(bits, 1), width, Grid::centered, scale_type, width,
+                           trellis && bits >= 1 && bits <= kMostTrellisBits);
   }
 }
 
 namespace {
 
+void copy_transform(Table& table, const u8* from) {
+  const i64 width = table.format.width, padded = round_up(width, 16);
+  table.transform_copy = Buffer(4 * kTransformVectors * padded);
+  std::uint32_t* const to = table.transform_copy.as<std::uint32_t>();
+  if (table.format.has_mean) std::memcpy(to + kMean * padded, from, 4 * width), from += 4 * width;
+  if (!table.format.lean) {
+    std::memcpy(to + kGain * padded, from, 4 * width);
+    std::memcpy(to + kSigns * padded, from + 4 * width, 4 * width);
+    return;
+  }
+  for (i64 column = 0; column < width; ++column) {
+    const std::uint32_t word = load<std::uint16_t>(from + 2 * column);
+    to[kGain * padded + column] = word >> 1 << 17;
+    to[kSigns * padded + column] = word << 31 | 0x3f800000;  // 1 or -1
+  }
+}
+
 void find_sections(Table& table, Array bytes) {
   const Format& format = table.format;
   table.rows = 0;
   for (i64 count : format.tier_rows) table.rows += count;
-  const i64 vectors = kTransformVectors, vector_bytes = i64{4} * format.width;
   const i64 transform_at = ceil_div(table.rows, 1 << kPlaceBits) * kTiers * 8;
-  const i64 map_at = transform_at + vectors * vector_bytes;
+  const i64 map_at = transform_at + format.width * (4 * format.has_mean + (format.lean ? 2 : 8));
   i64 tier_at[kTiers] = {}, end = map_at + 2 * table.rows;
   for (int tier = 1; tier < kTiers; ++tier) {
     tier_at[tier] = end;
@@ -68,11 +86,7 @@ void find_sections(Table& table, Array bytes) {
   table.starts = bytes.data;
   table.map = bytes.data + map_at;
   for (int tier = 1; tier < kTiers; ++tier) table.tiers[tier] = bytes.data + tier_at[tier];
-  const i64 padded = 4 * round_up(format.width, 16);
-  table.transform_copy = Buffer(vectors * padded);
-  for (int vector = 0; vector < vectors; ++vector)
-    std::memcpy(table.transform_copy.as<u8>() + vector * padded,
-                bytes.data + transform_at + vector * vector_bytes, vector_bytes);
+  copy_transform(table, bytes.data + transform_at);
 }
 
 }  // namespace
@@ -88,10 +102,10 @@ Table::Table(const Format& format, Array bytes) : format(format) {
     tiers[0] = bytes.data;
   }
   const i64 copied = std::min(bytes.size, longest + kSlack);
-  spare_rows = Buffer(copied + longest + 1);
+  spare_rows = Buffer(2 + copied + longest + 1);
   tail_from = bytes.data + (bytes.size - copied);
-  tail = spare_rows.as<u8>();
-  if (copied) std::memcpy(spare_rows.as<u8>(), tail_from, copied);
+  tail = spare_rows.as<u8>() + 2;
+  if (copied) std::memcpy(spare_rows.as<u8>() + 2, tail_from, copied);
   zeros = tail + copied;
   padding = zeros + 1;
 }

@@ -24,6 +24,8 @@ constexpr int kMaxWidth = 1 << 20;
 constexpr int kTiers = 8;
 constexpr int kTierBits[kTiers] = {0, 1, 2, 3, 4, 5, 6, 8};
 constexpr int kPlaceBits = 13;  // of a map entry; the rest is the tier
+constexpr int kMostTrellisBits = 6;
+constexpr int kLevelZero = 128;  // trellis levels unpack to unsigned bytes
 constexpr int kSlack = 64;      // how far a vector load may reach past a row's end
 
 template <class T>
@@ -74,20 +76,21 @@ class Buffer {
 // One packed row: codes, a scale for each group, then offsets or zero points.
 struct Layout {
   Layout() = default;
-  Layout(int bits, int group, Grid grid, Type scale_type, int width);
+  Layout(int bits, int group, Grid grid, Type scale_type, int width, bool trellis = false);
 
   int bits, group, groups, width, code_bytes, offsets_at, row_bytes;
   Grid grid;
   Type scale_type;
-  float zero;  // the code that means zero, where the grid implies one
+  bool trellis;
+  float zero;  // the unpacked code that means zero, where the grid implies one
 };
 
 // A packed table has one layout, at index 0. An adaptive one has a layout for each tier.
 struct Format {
   explicit Format(const Layout& packed);
-  Format(int width, const i64 (&tier_rows)[kTiers], Type scale_type);
+  Format(int width, const i64 (&tier_rows)[kTiers], Type scale_type, bool trellis, bool lean, bool has_mean);
 
-  bool adaptive;
+  bool adaptive, lean = false, has_mean = false;
   int width;
   Layout layouts[kTiers] = {};
   i64 tier_rows[kTiers] = {};
@@ -98,6 +101,7 @@ struct Table {
   Table(const Format& format, Array bytes);
 
   // The same row, at an address from which kSlack more bytes can be read.
+  // Before an adaptive row there are always two more.
   INLINE const u8* readable(const u8* row) const {
     return row < tail_from ? row : tail + (row - tail_from);
   }

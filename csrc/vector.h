@@ -10,15 +10,18 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+constexpr int kStepCodes = 4 * kLanes;  // a vector of bytes
+
 using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Chars = signed char __attribute__((vector_size(4 * kLanes)));
 using Ints = int __attribute__((vector_size(4 * kLanes)));
 using Words = unsigned __attribute__((vector_size(4 * kLanes)));
 using Shorts = unsigned short __attribute__((vector_size(4 * kLanes)));
 using Halves = unsigned short __attribute__((vector_size(2 * kLanes)));
 
-#include "vector_isa.h"
-
 #define UNROLL _Pragma("GCC unroll 32")
+
+#include "vector_isa.h"
 
 template <class T>
 INLINE T min(T a, T b) { return a < b ? a : b; }

@@ -144,3 +144,29 @@ INLINE Halves to_halves(Floats v) {
 
 #endif
 #endif
+
+// table[index] for each byte, which is below `entries`. With VBMI its higher bits are ignored, as
+// long as the entries repeat to fill the table's 128 bytes.
+INLINE Ints look_up_bytes(const u8* table, int entries, Ints index) {
+#if defined(__AVX512VBMI__)
+  if (entries <= 64) return (Ints)_mm512_permutexvar_epi8((__m512i)index, load<__m512i>(table));
+  return (Ints)_mm512_permutex2var_epi8(load<__m512i>(table), (__m512i)index, load<__m512i>(table + 64));
+#elif defined(EMBPACK_NEON)
+  const uint8x16_t at = (uint8x16_t)index;
+  if (entries <= 16) return (Ints)vqtbl1q_u8(vld1q_u8(table), at);
+  if (entries <= 32) return (Ints)vqtbl2q_u8(vld1q_u8_x2(table), at);
+  const uint8x16_t low = vqtbl4q_u8(vld1q_u8_x4(table), at);
+  return (Ints)(entries <= 64 ? low : vqtbx4q_u8(low, vld1q_u8_x4(table + 64), at ^ 64));
+#elif defined(EMBPACK_AVX512) || defined(EMBPACK_AVX2)
+  Chars found = (Chars)shuffle_bytes(repeat<16>(table), index);
+  UNROLL for (int first = 16; first < 128; first += 16) {
+    if (first >= entries) break;
+    found = (Chars)index > (signed char)(first - 1) ? (Chars)shuffle_bytes(repeat<16>(table + first), index) : found;
+  }
+  return (Ints)found;
+#else
+  Chars found = (Chars)index;
+  for (int byte = 0; byte < kStepCodes; ++byte) found[byte] = table[found[byte] & (entries - 1)];
+  return (Ints)found;
+#endif
+}

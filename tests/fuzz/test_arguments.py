@@ -7,7 +7,8 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from embpack import kernels
-from embpack.formats import GRIDS, SCALE_DTYPES, TIER_BITS, AdaptiveFormat, Format
+from embpack.errors import InputError, OutOfRangeError
+from embpack.formats import CODES, GRIDS, SCALE_DTYPES, TIER_BITS, AdaptiveFormat, Format
 from embpack.formats.transform import Transform
 from embpack.kernels import _core, cpu
 
@@ -30,9 +31,13 @@ def noisy_table(pick):
         data = noise(rows * fmt.row_bytes)
     else:
         tiers = torch.randint(len(TIER_BITS), (rows,))
+        lean, transform = pick.random() < 0.5, Transform(*torch.randn(3, width)).lean()
+        if lean and pick.random() < 0.5:
+            common["has_mean"], transform = False, transform._replace(mean=torch.zeros(width))
+        common |= {"codes": pick.choice(CODES), "lean": lean}
         fmt = AdaptiveFormat(tier_rows=tuple(tiers.bincount(minlength=8).tolist()), **common)
         packed = {b: noise(n * fmt.tier_format(b).row_bytes) for b, n in fmt.tiers.items() if b}
-        data = fmt.assemble(Transform(*torch.randn(3, width)), tiers, packed)
+        data = fmt.assemble(transform, tiers, packed)
         for _ in range(pick.choice([0, 0, 1, 20])):
             data[pick.randrange(fmt.sections["map"].stop)] = pick.randrange(256)
     shift = pick.randrange(4)
@@ -91,6 +96,13 @@ def calls(pick):
         ([native] * 2, tuple(lend(data, data)), modes, *inputs, *options, *last, threads),
     )
     yield _core.peaks, (*lend(floats(rows * width), torch.empty(rows)), threads)
+    inputs = lend(
+        floats(rows * width), noise(rows * width), floats(width**2, True), floats(width, True)
+    )
+    yield (
+        _core.round_with_feedback,
+        (pick.randrange(10), width, pick.random() < 0.7, *inputs, threads),
+    )
     search, signed = pick.random() < 0.5, pick.random() < 0.5
     yield (
         _core.encode,
@@ -106,9 +118,9 @@ def test_every_call_is_served_or_refused(trials, path):
             try:
                 function(*arguments)
                 outcomes[function.__name__, "served"] += 1
-            except (ValueError, IndexError):
+            except (InputError, OutOfRangeError):
                 outcomes[function.__name__, "refused"] += 1
-    assert len(outcomes) == 12, outcomes
+    assert len(outcomes) == 14, outcomes
 
 
 @pytest.mark.parametrize("value", [-(2**31), -1, 0, 2**31 - 1])
@@ -118,4 +130,4 @@ def test_absurd_formats_are_refused(value):
         with pytest.raises(ValueError, match="unsupported"):
             _core.Format.packed(bits, group, grid, half, width)
     with pytest.raises(ValueError, match="unsupported"):
-        _core.Format.adaptive(8, [value << 31 or 2**37] * 8, half)
+        _core.Format.adaptive(8, [value << 31 or 2**37] * 8, half, False, False, True)

@@ -8,6 +8,12 @@ from embpack.formats.packing import Parts, pack_rows
 from embpack.tables import AdaptiveTable, PackedTable
 
 WIDTHS = [1, 3, 8, 16, 32, 50, 64, 96, 128, 172, 256, 576, 1100]
+VERSION_2 = [
+    {"codes": "trellis", "lean": True, "has_mean": False},
+    {"codes": "trellis", "lean": True},
+    {"codes": "trellis"},
+    {"lean": True, "has_mean": False},
+]
 
 
 def random_rows(rows, fmt):
@@ -34,17 +40,19 @@ def random_packed(pick, rows, **fixed):
     return PackedTable(random_rows(rows, fmt), fmt)
 
 
-def random_adaptive(pick, rows, width=None):
+def random_adaptive(pick, rows, width=None, **fields):
     width = width or pick.choice(WIDTHS)
     scale_dtype = pick.choice(list(SCALE_DTYPES.values()))
     row_bits = torch.tensor(pick.choices(pick.sample(TIER_BITS, pick.randint(1, 8)), k=rows))
     transform = Transform(torch.randn(width), torch.randn(width), torch.randn(width).sign())
-    fmt = AdaptiveFormat(width=width, tier_rows=(0,) * 8, scale_dtype=scale_dtype)
+    fmt = AdaptiveFormat(width=width, tier_rows=(0,) * 8, scale_dtype=scale_dtype, **fields)
+    if fmt.lean:
+        transform = transform.lean()._replace(mean=transform.mean * fmt.has_mean)
     packed = {
         bits: random_rows(int((row_bits == bits).sum()), fmt.tier_format(bits))
         for bits in TIER_BITS[1:]
     }
-    return AdaptiveTable.from_parts(transform, row_bits, packed, scale_dtype=scale_dtype)
+    return AdaptiveTable.from_tiers(fmt, transform, row_bits, packed)
 
 
 @pytest.fixture
@@ -54,7 +62,9 @@ def make_packed():
 
 @pytest.fixture
 def make_adaptive():
-    return lambda rows, width, seed=0: random_adaptive(random.Random(seed), rows, width)
+    return lambda rows, width, seed=0, **fields: random_adaptive(
+        random.Random(seed), rows, width, **fields
+    )
 
 
 @pytest.fixture(scope="session")
@@ -67,6 +77,9 @@ def assorted_tables():
         torch.manual_seed(0)
         tables = [random_packed(pick, pick.choice([1, 5, 37, 70])) for _ in range(150)]
         tables += [random_adaptive(pick, pick.choice([1, 5, 37, 70])) for _ in range(40)]
+        tables += [
+            random_adaptive(pick, pick.choice([1, 5, 37, 70]), **fields) for fields in VERSION_2 * 7
+        ]
     return [
         (t, reference.lookup(t.data, t.spec, torch.arange(t.rows), None, torch.float32))
         for t in tables

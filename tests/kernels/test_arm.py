@@ -9,8 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from embpack.formats import GRIDS, Format
+from embpack.formats import GRIDS, TIER_BITS, Format
 from embpack.formats.packing import as_bytes
+from embpack.kernels import cpu
 from embpack.kernels.arguments import MODES
 from embpack.quantizers.ranges import encode_rows
 
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason=f"need
 ROOT = Path(__file__).parents[2]
 # In the order of the enums in csrc/table.h and tests/native/driver.cpp.
 TYPES = [None, torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32]
-LOOKUP, BAG, LINEAR, ENCODE = range(4)
+LOOKUP, BAG, LINEAR, ENCODE, ROUND_WITH_FEEDBACK = range(5)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +53,7 @@ def described(fmt):
     common = fmt.width, TYPES.index(fmt.scale_dtype)
     if isinstance(fmt, Format):
         return 0, *common, fmt.bits, fmt.group_width, GRIDS.index(fmt.grid)
-    return 1, *common, *fmt.tier_rows
+    return 1, *common, *fmt.tier_rows, fmt.codes == "trellis", fmt.lean, fmt.has_mean
 
 
 def calls_on(table, values, index):
@@ -79,6 +80,14 @@ def calls_on(table, values, index):
             encode_rows(weight, table.format, search=bool(search)),
             0,
         )
+    else:
+        tier = 1 + index % 7
+        fmt = table.format.tier_format(TIER_BITS[tier])
+        trellis = table.format.codes == "trellis" and fmt.bits < 8
+        rows, costs = torch.randn(5, table.width) * 30, torch.rand(table.width)
+        carry = torch.randn(table.width, table.width) / table.width
+        codes, _ = cpu.round_with_feedback(rows, fmt, carry, costs, trellis=trellis)
+        yield ROUND_WITH_FEEDBACK, (tier, rows, carry, costs), codes, 0
 
 
 @pytest.mark.parametrize("path", ["neondot", "neon", "portable"])

@@ -60,10 +60,10 @@ def test_data_loader_workers(large):
 
 
 def test_the_environment_forces_a_path():
-    code = "from embpack import kernels as k; print(k.instruction_set(), k.cpu.exact)"
+    code = "from embpack import kernels as k; print(k.instruction_set(), k.cpu.forced_activations)"
     environment = os.environ | {"EMBPACK_ISA": "portable", "EMBPACK_EXACT": "1"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
-    assert printed.split() == ["portable", "True"]
+    assert printed.split() == ["portable", "exact"]
 
 
 def test_an_unknown_path_is_refused_with_the_known_ones():

@@ -42,13 +42,13 @@ Format format() {
   if (adaptive) {
     i64 tier_rows[kTiers];
     for (i64& rows : tier_rows) rows = number();
-    return Format(width, tier_rows, scale_type);
+    return Format{width, tier_rows, scale_type, number() != 0, number() != 0, number() != 0};
   }
   const int bits = number(), group = number();
   return Format(Layout(bits, group, static_cast<Grid>(number()), scale_type, width));
 }
 
-enum Operation { kLookup, kBag, kLinear, kEncode };
+enum Operation { kLookup, kBag, kLinear, kEncode, kRoundWithFeedback };
 
 // Braces evaluate their items in order, which is the order in which they arrive.
 void serve(i64 operation) {
@@ -56,6 +56,8 @@ void serve(i64 operation) {
   const Array out = array();
   if (operation == kEncode) {
     run(EncodeCall{described.layouts[0], array(), out, array(), number() != 0, true, 1});
+  } else if (operation == kRoundWithFeedback) {
+    run(FeedbackCall{described.layouts[number()], array(), out, array(), array(), 1});
   } else {
     const Table table(described, array());
     if (operation == kLookup) run(LookupCall{table, array(), {}, out, 1});

@@ -7,7 +7,8 @@ import torch
 
 import embpack
 from embpack.quantizers import Settings, Statistics, fit
-from embpack.quantizers.allocation import GAUSSIAN_ERROR, GAUSSIAN_STEP, allocate, assign_tiers
+from embpack.quantizers.allocation import allocate, assign_tiers
+from embpack.quantizers.coding import ROW_ERROR, ROW_SCALE
 
 
 def row_errors(table, weight):
@@ -43,19 +44,19 @@ def test_the_budget_is_met_and_used_or_else_the_least_is_named(seed):
     assert set(table.tiers) <= set(tiers or range(1, 9))
 
 
-@pytest.mark.parametrize("bits", GAUSSIAN_STEP)
+@pytest.mark.parametrize("bits", ROW_SCALE["even"])
 def test_the_gaussian_figures_are_right(bits):
     x = torch.linspace(-8, 8, 400_001, dtype=torch.float64)
-    density, top, step = (-x * x / 2).softmax(0), (2**bits - 1) / 2, GAUSSIAN_STEP[bits]
+    density, top, step = (-x * x / 2).softmax(0), (2**bits - 1) / 2, ROW_SCALE["even"][bits]
     levels = ((x / step).floor() + 0.5).clamp(-top, top) * step
-    assert density @ (levels - x).square() == pytest.approx(GAUSSIAN_ERROR[bits], rel=0.01)
+    assert density @ (levels - x).square() == pytest.approx(ROW_ERROR["even"][bits], rel=0.01)
 
 
 def test_allocation_is_the_best_of_all_assignments():
     demands, tiers = torch.tensor([0.3, 90.0, 1.0, 7.0, 0.01, 2.0]).double(), (1, 2, 3, 4, 5)
 
     def cost(widths):
-        return sum(d * GAUSSIAN_ERROR[b] for d, b in zip(demands.tolist(), widths, strict=True))
+        return sum(d * ROW_ERROR["even"][b] for d, b in zip(demands.tolist(), widths, strict=True))
 
     settings = Settings(budget=8.5, tiers=tiers)
     demands = demands.repeat(3)

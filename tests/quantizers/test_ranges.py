@@ -10,7 +10,7 @@ from embpack import kernels
 from embpack.formats import GRIDS
 from embpack.formats.packing import per_column
 
-BITS = (2, 3, 4, 6, 8)
+BITS = (2, 3, 4, 5, 6, 8)
 METHODS = ("minmax", "search")
 
 

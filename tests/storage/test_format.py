@@ -19,6 +19,7 @@ from embpack.nn.base import table_from_codes
 PAGE = Path(__file__).parents[2] / "docs" / "format.md"
 # Never regenerate these: they stand for the files that users have.
 VERSION_1 = Path(__file__).parent / "fixtures" / "version1"
+VERSION_2 = VERSION_1.with_name("version2")
 TIER_BITS = (0, 1, 2, 3, 4, 5, 6, 8)
 
 
@@ -52,21 +53,42 @@ def read_row(stream, *, bits, group_size, grid, scale_dtype, width, **_):
     ]
 
 
+def read_trellis_row(stream, *, bits, scale_dtype, width, **_):
+    listed = re.search(r"```levels\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)[1]
+    positive = [int(level) for level in re.split(r"\d:", listed)[bits].split()]
+    levels = sorted(positive + [-level for level in positive])
+    codes = read_integer(stream, math.ceil(width * bits / 8))
+    scale, u, row = read_float(stream, scale_dtype), [0, 0, 0], []
+    for j in range(width):
+        top, low = divmod((codes >> j * bits) % 2**bits, 2 ** (bits - 1))
+        row.append(levels[4 * low + 2 * (top ^ u[-2] ^ u[-3]) + u[-1]] * scale)
+        u.append(top)
+    return row
+
+
+def read_transform(stream, width, lean=False, has_mean=True, **_):
+    mean = [read_float(stream, "float32") if has_mean else 0 for _ in range(width)]
+    if not lean:
+        return mean, *([read_float(stream, "float32") for _ in range(width)] for _ in range(2))
+    words = [read_integer(stream, 2) for _ in range(width)]
+    gain = [read_float(iter((word & ~1).to_bytes(2, "little")), "bfloat16") for word in words]
+    return mean, gain, [-1 if word & 1 else 1 for word in words]
+
+
 def hadamard(size):
     signs = [[(-1) ** (r & c).bit_count() for c in range(size)] for r in range(size)]
     return torch.tensor(signs) / math.sqrt(size)
 
 
-def read_adaptive(stream, *, width, tier_rows, scale_dtype, **_):
+def read_adaptive(stream, *, width, tier_rows, scale_dtype, codes="even", **others):
     rows = sum(tier_rows)
     starts = [[read_integer(stream, 8) for _ in range(8)] for _ in range(0, rows, 8192)]
-    mean, gain, signs = torch.tensor(
-        [read_float(stream, "float32") for _ in range(3 * width)]
-    ).view(3, -1)
+    mean, gain, signs = torch.tensor(read_transform(stream, width, **others))
     entries = [divmod(read_integer(stream, 2), 8192) for _ in range(rows)]
     shared = {"group_size": "row", "grid": "centered", "scale_dtype": scale_dtype, "width": width}
+    read = dict.fromkeys(range(7), read_trellis_row if codes == "trellis" else read_row)
     tiers = [
-        [read_row(stream, bits=bits, **shared) for _ in range(count if bits else 0)]
+        [read.get(bits, read_row)(stream, bits=bits, **shared) for _ in range(count if bits else 0)]
         for bits, count in zip(TIER_BITS, tier_rows, strict=True)
     ]
     first = 2 ** int(math.log2(width))
@@ -89,7 +111,7 @@ def decode(data, fmt):
     return torch.tensor([read_row(iter(row), **fmt) for row in data.tolist()])
 
 
-@pytest.mark.parametrize("index", [0, 1], ids=["packed", "adaptive"])
+@pytest.mark.parametrize("index", [0, 1, 2], ids=["packed", "adaptive", "trellis"])
 def test_the_worked_examples(index):
     example = re.findall(r"```example\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)[index]
     spec, lines, values = example.split("\n\n")
@@ -121,6 +143,29 @@ def test_version_1_tables_open_and_mean_what_the_page_says(kind):
             )
             torch.testing.assert_close(table.dequantize(), values)
             torch.testing.assert_close(decode(file.get_tensor(name), record["format"]), values)
+
+
+def test_version_2_tables_open_and_mean_what_the_page_says():
+    path = VERSION_2 / "trellis.safetensors"
+    loaded, expected = embpack.load(path), load_file(VERSION_2 / "expected.safetensors")
+    with safe_open(path, "pt") as file:
+        manifest = json.loads(file.metadata()["embpack"])
+        for record in manifest["tables"]:
+            (name,) = record["names"]
+            for values in (
+                loaded[name].dequantize(),
+                decode(file.get_tensor(name), record["format"]),
+            ):
+                torch.testing.assert_close(values, expected[name])
+    assert (manifest["version"], set(loaded)) == (2, {"with_mean", "without_mean"})
+
+
+@pytest.mark.parametrize(("codes", "version"), [("even", 1), ("trellis", 2)])
+def test_a_file_has_the_lowest_version_that_holds_it(codes, version, tmp_path):
+    path = tmp_path / "table.safetensors"
+    embpack.save(embpack.quantize(torch.randn(200, 64), budget=6, codes=codes), path)
+    with safe_open(path, "pt") as file:
+        assert json.loads(file.metadata()["embpack"])["version"] == version
 
 
 def test_a_version_1_model_folder_opens():

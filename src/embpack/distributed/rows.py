@@ -17,9 +17,9 @@ def to_records(table: Table, ids: Tensor) -> Tensor:
     row_bits, slots = table.locate(ids)
     records = table.data.new_zeros(len(ids), 1 + table.format.tier_format(TIER_BITS[-1]).row_bytes)
     records[:, 0] = row_bits
-    for bits, tier in table.tiers.items():
+    for bits, tier in table.format.read_tiers(table.data).items():
         chosen = row_bits == bits
-        records[chosen, 1 : 1 + tier.format.row_bytes] = tier.data[slots[chosen]]
+        records[chosen, 1 : 1 + tier.shape[1]] = tier[slots[chosen]]
     return records
 
 
@@ -48,14 +48,12 @@ def slice_rows(table: Table, rows: range) -> Table:
         for bits in set(chunk_bits.unique().tolist()) - {0, *first_slots}:
             first_slots[bits] = int(slots[chunk_bits == bits][0])
     # A tier keeps its rows in the table's order, so a range of rows is a range of each tier.
-    counts, tiers = torch.bincount(row_bits).tolist(), table.tiers
-    packed = {bits: tiers[bits].data[first:][: counts[bits]] for bits, first in first_slots.items()}
+    counts, tiers = torch.bincount(row_bits).tolist(), table.format.read_tiers(table.data)
+    packed = {bits: tiers[bits][first:][: counts[bits]] for bits, first in first_slots.items()}
     return _adaptive_like(table, row_bits, packed)
 
 
 def _adaptive_like(
     like: AdaptiveTable, row_bits: Tensor, packed: dict[int, Tensor]
 ) -> AdaptiveTable:
-    return AdaptiveTable.from_parts(
-        like.transform, row_bits, packed, scale_dtype=like.format.scale_dtype, dtype=like.dtype
-    )
+    return AdaptiveTable.from_tiers(like.format, like.transform, row_bits, packed, dtype=like.dtype)

@@ -1,6 +1,7 @@
 """One table whose rows are spread over the ranks of a process group."""
 
 import hashlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from embpack import storage
 from embpack.distributed.group import reaching_peers
 from embpack.distributed.rows import from_records, slice_rows, to_records
 from embpack.errors import InputError, InputTypeError, OutOfRangeError
-from embpack.formats import dtype_name
+from embpack.formats import TIER_BITS, dtype_name
 from embpack.tables import AdaptiveTable, Table
 from embpack.texts import FilePath
 
@@ -23,7 +24,7 @@ def _signature(table: Table) -> int:
     meaning = table.spec.encode()
     if isinstance(table, AdaptiveTable):
         transform = table.data[table.format.sections["transform"]].cpu().numpy().tobytes()
-        meaning = table.format.tier_format(1).spec.encode() + transform
+        meaning = replace(table.format, tier_rows=(0,) * len(TIER_BITS)).spec.encode() + transform
     return int.from_bytes(hashlib.sha256(meaning).digest()[:7])
 
 

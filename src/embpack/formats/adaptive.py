@@ -3,14 +3,19 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
 from embpack.errors import InputError
 from embpack.formats.packed import Format, check_count, dtype_name
-from embpack.formats.packing import as_bytes, from_bytes
+from embpack.formats.packing import as_bytes, decode, from_bytes, unpack_rows
 from embpack.formats.transform import Transform
+from embpack.formats.trellis import LEVELS, trellis_levels
+
+Codes = Literal["even", "trellis"]
+CODES: tuple[Codes, ...] = get_args(Codes)
 
 # Tier 0 stores nothing: its rows are exact zeros.
 TIER_BITS = (0, 1, 2, 3, 4, 5, 6, 8)
@@ -18,6 +23,7 @@ TIER_BITS = (0, 1, 2, 3, 4, 5, 6, 8)
 PLACE_BITS = 13
 BLOCK_ROWS = 1 << PLACE_BITS
 MAX_ROWS = 2**36
+_SINCE_VERSION_2 = ("codes", "lean", "has_mean")
 
 
 def map_block(tiers: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,6 +42,9 @@ class AdaptiveFormat:
     width: int
     tier_rows: tuple[int, ...]  # how many rows have each of TIER_BITS
     scale_dtype: torch.dtype
+    codes: Codes = "even"
+    lean: bool = False  # the transform's gain and sign take 16 bits a column, not 64
+    has_mean: bool = True  # only a lean transform may leave out a mean of zeros
 
     def __post_init__(self) -> None:
         if not isinstance(self.tier_rows, tuple) or len(self.tier_rows) != len(TIER_BITS):
@@ -43,6 +52,10 @@ class AdaptiveFormat:
         for count in self.tier_rows:
             check_count("a tier's row count", count, 0, MAX_ROWS)
         self.tier_format(1)  # checks the width and the scale type
+        if self.codes not in CODES:
+            raise InputError(f"codes must be {' or '.join(CODES)}, got {self.codes!r}")
+        if {type(self.lean), type(self.has_mean)} != {bool} or not (self.lean or self.has_mean):
+            raise InputError("lean and has_mean must be true or false, and not both false")
 
     @property
     def rows(self) -> int:
@@ -54,6 +67,7 @@ class AdaptiveFormat:
         return {bits: rows for bits, rows in zip(TIER_BITS, self.tier_rows, strict=True) if rows}
 
     def tier_format(self, bits: int) -> Format:
+        """The layout of a tier's rows. It gives their values only where the codes are even."""
         return Format(
             bits=bits,
             group_size="row",
@@ -67,7 +81,7 @@ class AdaptiveFormat:
         """Where each section lies. Tiers go by their bit width."""
         sizes: dict[str | int, int] = {
             "starts": -(-self.rows // BLOCK_ROWS) * len(TIER_BITS) * 8,
-            "transform": len(Transform._fields) * self.width * 4,
+            "transform": self.width * (4 * self.has_mean + (2 if self.lean else 8)),
             "map": self.rows * 2,
         }
         for bits, rows in self.tiers.items():
@@ -84,9 +98,16 @@ class AdaptiveFormat:
         return int(max(section.stop for section in self.sections.values()))
 
     @property
+    def version(self) -> int:
+        """The first version of the stored format that has this one."""
+        return 1 if self.codes == "even" and not self.lean else 2
+
+    @property
     def spec(self) -> str:
         """This format as JSON text: how files and operators carry it."""
         fields = vars(self) | {"scale_dtype": dtype_name(self.scale_dtype)}
+        if self.version == 1:
+            fields = {name: value for name, value in fields.items() if name not in _SINCE_VERSION_2}
         return json.dumps({"kind": "adaptive", **fields}, separators=(",", ":"))
 
     def rows_of(self, data: Tensor) -> int:
@@ -99,13 +120,37 @@ class AdaptiveFormat:
         return self.rows
 
     def read_transform(self, data: Tensor) -> Transform:
-        vectors = from_bytes(data[self.sections["transform"]], torch.float32)
-        return Transform(*vectors.view(-1, self.width))
+        section = data[self.sections["transform"]]
+        if not self.lean:
+            return Transform(*from_bytes(section, torch.float32).view(-1, self.width))
+        words = from_bytes(section[-2 * self.width :], torch.int16)
+        gain = (words & -2).view(torch.bfloat16).float()
+        mean = torch.zeros_like(gain)
+        if self.has_mean:
+            mean = from_bytes(section[: 4 * self.width], torch.float32)
+        return Transform(mean, gain, 1 - 2 * (words & 1).float())
+
+    def _transform_bytes(self, transform: Transform) -> Tensor:
+        if not self.lean:
+            return as_bytes(torch.stack(transform).float())
+        mean, gain, signs = transform
+        if not torch.equal(gain, transform.lean().gain) or (mean.any() and not self.has_mean):
+            raise InputError("this format cannot hold the transform's gain or mean")
+        words = as_bytes(gain.bfloat16().view(torch.int16) | (signs < 0))
+        return torch.cat([as_bytes(mean.float()), words]) if self.has_mean else words
 
     def read_tiers(self, data: Tensor) -> dict[int, Tensor]:
         """Views of each stored tier's packed rows, by bit width."""
         sections = self.sections
         return {b: data[sections[b]].view(rows, -1) for b, rows in self.tiers.items() if b}
+
+    def decode_tier(self, rows: Tensor, bits: int) -> Tensor:
+        """The float32 coded rows that some of a tier's packed rows stand for."""
+        fmt = self.tier_format(bits)
+        parts = unpack_rows(rows, fmt)
+        if self.codes == "trellis" and bits in LEVELS:
+            return trellis_levels(parts.codes, bits) * parts.scales.float()
+        return decode(parts, fmt)
 
     def locate(self, data: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         """For 1-D ids: each one's tier, as an index into TIER_BITS, and its row in that tier."""
@@ -123,7 +168,7 @@ class AdaptiveFormat:
         counts = torch.stack([count for _, count in blocks]) if blocks else tiers.new_zeros(0, 8)
         pieces = [
             as_bytes((counts.cumsum(0) - counts).long()),
-            as_bytes(torch.stack(transform).float()),
+            self._transform_bytes(transform),
             *(entries for entries, _ in blocks),
             *(packed[bits] for bits in self.tiers if bits),
         ]
@@ -145,4 +190,5 @@ class AdaptiveFormat:
 
     def __str__(self) -> str:
         widths = ", ".join(str(bits) for bits in self.tiers if bits) or "0"
-        return f"adaptive, tiers of {widths} bits, {dtype_name(self.scale_dtype)} scales"
+        kind = "adaptive" if self.codes == "even" else "adaptive, trellis codes"
+        return f"{kind}, tiers of {widths} bits, {dtype_name(self.scale_dtype)} scales"

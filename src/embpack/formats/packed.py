@@ -89,6 +89,11 @@ class Format:
         return self.code_bytes + self.scale_bytes + offset_bytes
 
     @property
+    def version(self) -> int:
+        """The first version of the stored format that has this one."""
+        return 1
+
+    @property
     def spec(self) -> str:
         """This format as JSON text: how files and operators carry it."""
         fields = vars(self) | {"scale_dtype": dtype_name(self.scale_dtype)}

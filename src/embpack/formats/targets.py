@@ -48,7 +48,7 @@ class Target:
 
     def takes(self, fmt: AnyFormat) -> bool:
         if isinstance(fmt, AdaptiveFormat):
-            return bool(self.tiers) and set(fmt.tiers) <= {0, *self.tiers}
+            return fmt.codes == "even" and bool(self.tiers) and set(fmt.tiers) <= {0, *self.tiers}
         return any(rule.allows(fmt) for rule in self.rules)
 
 

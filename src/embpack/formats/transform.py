@@ -61,6 +61,11 @@ class Transform(NamedTuple):
     gain: Tensor
     signs: Tensor
 
+    def lean(self) -> "Transform":
+        """The nearest that a lean table stores: a bfloat16 gain's lowest bit holds the sign."""
+        bits = (self.gain.float().contiguous().view(torch.int32) + (1 << 16)) & -(1 << 17)
+        return self._replace(gain=bits.view(torch.float32))
+
     def restore(self, coded: Tensor) -> Tensor:
         """Rows from coded rows, without the mean. Linear, so it commutes with pooling."""
         return self.gain * unrotate(coded, self.signs)

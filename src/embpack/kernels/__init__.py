@@ -4,6 +4,7 @@ from embpack.kernels.backends import (
     available_instruction_sets,
     exact_activations,
     instruction_set,
+    use_activations,
     use_instruction_set,
 )
 from embpack.kernels.calls import bag, linear, lookup, many_bags
@@ -16,5 +17,6 @@ __all__ = [
     "linear",
     "lookup",
     "many_bags",
+    "use_activations",
     "use_instruction_set",
 ]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,6 +14,7 @@ from embpack.errors import InputError
 from embpack.kernels import _core, cpu, reference
 
 REFERENCE = "reference"
+_ACTIVATIONS: dict[str, cpu.Activations] = {"8": 8, "16": 16, "exact": "exact"}
 
 _cpu_backend: ModuleType = cpu
 
@@ -51,17 +52,32 @@ def use_instruction_set(name: str) -> Iterator[None]:
         _select(previous)
 
 
-@contextmanager
-def exact_activations(enabled: bool = True) -> Iterator[None]:
-    """Multiply in float32 within the block, as EMBPACK_EXACT=1 does from the start.
+def _force_activations(precision: object) -> None:
+    if precision is not None and str(precision) not in _ACTIVATIONS:
+        raise InputError(
+            f"the activations (EMBPACK_ACTIVATIONS) must be 8, 16 or exact, got {precision!r}"
+        )
+    cpu.forced_activations = _ACTIVATIONS.get(str(precision))
 
-    By default the CPU's `linear` rounds each token's activations to 16-bit integers.
+
+@contextmanager
+def use_activations(precision: cpu.Activations | None) -> Iterator[None]:
+    """Round the CPU's `linear` inputs to 8 or 16 bits, or multiply in float32 with "exact".
+
+    It holds for the whole process within the block, as EMBPACK_ACTIVATIONS does from the start.
+    None is the default: 8 bits inside a language model, and 16 elsewhere.
     """
-    previous, cpu.exact = cpu.exact, enabled
+    previous = cpu.forced_activations
+    _force_activations(precision)
     try:
         yield
     finally:
-        cpu.exact = previous
+        _force_activations(previous)
+
+
+def exact_activations(enabled: bool = True) -> AbstractContextManager[None]:
+    """`use_activations("exact")`, which EMBPACK_EXACT=1 also sets; or 16 if not `enabled`."""
+    return use_activations("exact" if enabled else 16)
 
 
 @cache
@@ -77,3 +93,7 @@ def backend_for(data: Tensor) -> ModuleType:
 
 if forced := os.environ.get("EMBPACK_ISA"):
     _select(forced)
+if forced := os.environ.get("EMBPACK_ACTIVATIONS"):
+    _force_activations(forced)
+elif os.environ.get("EMBPACK_EXACT", "") not in ("", "0"):
+    _force_activations("exact")

@@ -1,9 +1,8 @@
 """Hands tensors to the native core, which checks every id, offset and size again."""
 
-import os
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,7 +13,9 @@ from embpack.kernels import _core, arguments, reference
 
 _core.borrow_thread_pool(torch._C.__file__)
 
-exact = os.environ.get("EMBPACK_EXACT", "") not in ("", "0")
+Activations = Literal[8, 16, "exact"]
+
+forced_activations: Activations | None = None
 
 _CPU = torch.device("cpu")
 _MODES = {mode: _core.Mode[mode] for mode in arguments.MODES}
@@ -25,7 +26,8 @@ def _native(spec: str) -> Any:
     fmt = format_from_spec(spec)
     scale_type = _core.ScaleType[dtype_name(fmt.scale_dtype)]
     if isinstance(fmt, AdaptiveFormat):
-        return _core.Format.adaptive(fmt.width, fmt.tier_rows, scale_type)
+        options = fmt.codes == "trellis", fmt.lean, fmt.has_mean
+        return _core.Format.adaptive(fmt.width, fmt.tier_rows, scale_type, *options)
     grid = _core.Grid[fmt.grid]
     return _core.Format.packed(fmt.bits, fmt.group_width, grid, scale_type, fmt.width)
 
@@ -127,7 +129,7 @@ def many_bags(
 def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None) -> Tensor:
     rows = arguments.check_linear(data, spec, x, bias)
     fmt, shape = _native(spec), x.shape
-    if exact or x.numel() // shape[-1] > _core.linear_token_limit(fmt):
+    if forced_activations == "exact" or x.numel() // shape[-1] > _core.linear_token_limit(fmt):
         return reference.linear(data, spec, x, bias, lookup)
     out = _output(x.dtype, *shape[:-1], rows)
     if x.numel():
@@ -152,6 +154,21 @@ def encode(rows: Tensor, fmt: Format, out: Tensor, *, search: bool, signed_scale
     tensors = _lend(rows), to_dlpack(out), to_dlpack(peaks)
     _core.encode(_native(fmt.spec), *tensors, search, signed_scales, threads)
     return peaks
+
+
+def round_with_feedback(
+    values: Tensor, fmt: Format, carry: Tensor | None, costs: Tensor | None, *, trellis: bool
+) -> tuple[Tensor, Tensor]:
+    """A tier's codes and their levels, for float32 rows in units of their scale.
+
+    Column `j` aims at its value plus `carry[j, i]` times the error of each column `i` before it,
+    and missing that costs `costs[j]` times the square. Every instruction set gives the same codes.
+    """
+    levels = values.clone(memory_format=torch.contiguous_format)
+    codes = torch.empty(values.shape, dtype=torch.uint8, device=_CPU)
+    tensors = to_dlpack(levels), to_dlpack(codes), _lend(carry), _lend(costs)
+    _core.round_with_feedback(fmt.bits, fmt.width, trellis, *tensors, torch.get_num_threads())
+    return codes, levels
 
 
 def row_peaks(rows: Tensor) -> Tensor:

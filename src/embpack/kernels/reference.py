@@ -62,9 +62,8 @@ def _decode_adaptive(data: Tensor, fmt: AdaptiveFormat, ids: Tensor) -> Tensor:
     require(inside, InputError, damaged, lambda _: damaged)
     coded = torch.zeros(len(ids), fmt.width, dtype=torch.float32, device=data.device)
     for bits, packed in fmt.read_tiers(data).items():
-        chosen, tier_format = tiers == TIER_BITS.index(bits), fmt.tier_format(bits)
-        rows = packed.index_select(0, slots[chosen])
-        coded[chosen] = decode(unpack_rows(rows, tier_format), tier_format)
+        chosen = tiers == TIER_BITS.index(bits)
+        coded[chosen] = fmt.decode_tier(packed.index_select(0, slots[chosen]), bits)
     transform = fmt.read_transform(data)
     return torch.where(tiers[:, None] > 0, transform.restore(coded) + transform.mean, 0.0)
 

@@ -1,19 +1,24 @@
 """Fits an adaptive table to a budget: a transform, a tier for each row, then the codes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from embpack.formats import Format, Transform
 from embpack.quantizers.allocation import BudgetError, assign_tiers
-from embpack.quantizers.demand import coded_energy, make_transform, row_demands, summarize
-from embpack.quantizers.head import HeadCoder, balance_columns
-from embpack.quantizers.ranges import encode_rows
+from embpack.quantizers.coding import Coder
+from embpack.quantizers.demand import (
+    balance_columns,
+    coded_energy,
+    make_transform,
+    row_demands,
+    summarize,
+)
 from embpack.quantizers.rounding import error_metric
 from embpack.quantizers.settings import Settings
 from embpack.quantizers.statistics import Statistics, checked_importance
-from embpack.quantizers.survey import CHUNK_VALUES, Peaks, row_chunks
+from embpack.quantizers.survey import Peaks, row_chunks
 from embpack.tables import AdaptiveTable
 
 __all__ = ["BudgetError", "coded_peaks", "fit_adaptive", "tier_scale_dtype"]
@@ -33,6 +38,13 @@ def fit_adaptive(weight: Tensor, settings: Settings, statistics: Statistics) -> 
     calibrated = statistics.moment is not None and settings.method in (None, "calibrated")
     if calibrated:
         transform = balance_columns(transform, weight)
+    coder = Coder(
+        transform,
+        error_metric(statistics, width) if calibrated else None,
+        codes=settings.codes,
+        lean=settings.lean,
+        search=settings.method != "minmax",
+    )
 
     peaks, parts = Peaks(), []
     for rows, used in _chunks(weight, importance):
@@ -43,23 +55,7 @@ def fit_adaptive(weight: Tensor, settings: Settings, statistics: Statistics) -> 
         demands[statistics.kept] = demands[statistics.kept].sign() * demands.max() * _KEPT_DEMAND
     scale_dtype = tier_scale_dtype(peaks, settings)
     row_bits = assign_tiers(demands, scale_dtype, width, settings)
-
-    def encode_plainly(coded: Tensor, fmt: Format) -> Tensor:
-        return encode_rows(coded, fmt, search=settings.method != "minmax", signed_scales=False)
-
-    encode = HeadCoder(error_metric(statistics, width), transform).encode if calibrated else None
-    packed = {
-        bits: _encode_tier(
-            weight,
-            (row_bits == bits).nonzero()[:, 0],
-            transform,
-            _tier_format(bits, scale_dtype, width),
-            encode or encode_plainly,
-        )
-        for bits in row_bits.unique().tolist()
-        if bits
-    }
-    return AdaptiveTable.from_parts(transform, row_bits, packed, scale_dtype=scale_dtype)
+    return coder.table(weight, row_bits, scale_dtype=scale_dtype)
 
 
 def coded_peaks(rows: Tensor, transform: Transform) -> Peaks:
@@ -88,18 +84,3 @@ def _tier_format(bits: int, scale_dtype: torch.dtype, width: int) -> Format:
 def _chunks(weight: Tensor, importance: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
     for start, rows in row_chunks(weight):
         yield rows, None if importance is None else importance[start : start + len(rows)]
-
-
-def _encode_tier(
-    weight: Tensor,
-    ids: Tensor,
-    transform: Transform,
-    fmt: Format,
-    encode: Callable[[Tensor, Format], Tensor],
-) -> Tensor:
-    step = max(1, CHUNK_VALUES // fmt.width)
-    data = torch.empty(len(ids), fmt.row_bytes, dtype=torch.uint8)
-    for chosen, out in zip(ids.split(step), data.split(step), strict=True):
-        rows = weight[chosen.to(weight.device)].to("cpu", torch.float32).contiguous()
-        out.copy_(encode(transform.code(rows), fmt))
-    return data

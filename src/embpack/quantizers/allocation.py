@@ -9,11 +9,8 @@ from torch import Tensor
 
 from embpack.errors import InputError
 from embpack.formats import TIER_BITS, AdaptiveFormat
+from embpack.quantizers.coding import ROW_ERROR
 from embpack.quantizers.settings import DEFAULT_BUDGET, MOST_BUDGET, Settings
-
-# The best uniform quantizer of a unit Gaussian, by code width: its step and its squared error.
-GAUSSIAN_STEP = {1: 1.596, 2: 0.9957, 3: 0.586, 4: 0.3352, 5: 0.1881, 6: 0.1041, 8: 0.0308}
-GAUSSIAN_ERROR = {1: 0.3634, 2: 0.1188, 3: 0.03744, 4: 0.01154, 5: 0.0035, 6: 0.00104, 8: 8.8e-5}
 
 
 class BudgetError(InputError):
@@ -33,7 +30,13 @@ def allocate(
 
     def layout(tier_rows: dict[int, int]) -> AdaptiveFormat:
         by_tier = tuple(tier_rows.get(bits, 0) for bits in TIER_BITS)
-        return AdaptiveFormat(width=width, tier_rows=by_tier, scale_dtype=scale_dtype)
+        return AdaptiveFormat(
+            width=width,
+            tier_rows=by_tier,
+            scale_dtype=scale_dtype,
+            codes=settings.codes,
+            lean=settings.lean,
+        )
 
     # Of tiers whose rows take the same bytes, as in a very narrow table, the widest stays.
     by_size = {layout({}).tier_format(bits).row_bytes: bits for bits in settings.allowed_tiers}
@@ -41,7 +44,8 @@ def allocate(
     least = layout({0: rows - stored, tiers[0]: stored}).nbytes
     spare = _spare_bytes(least, rows, width, settings)
     prices = [larger - smaller for smaller, larger in pairwise(by_size)]
-    gains = [GAUSSIAN_ERROR[narrow] - GAUSSIAN_ERROR[wide] for narrow, wide in pairwise(tiers)]
+    errors = ROW_ERROR[settings.codes]
+    gains = [errors[narrow] - errors[wide] for narrow, wide in pairwise(tiers)]
     worths = list(accumulate((g / p for g, p in zip(gains, prices, strict=True)), min))
     reach = [stored, *_rows_promoted(demands, counts, worths, prices, spare), 0]
     tier_rows = {bits: a - b for bits, (a, b) in zip(tiers, pairwise(reach), strict=True)}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from embpack.errors import InputError
-from embpack.formats import Grid, GroupSize
+from embpack.formats import Codes, Grid, GroupSize
 from embpack.quantizers.adaptive import fit_adaptive
 from embpack.quantizers.feedback import encode_calibrated
 from embpack.quantizers.ranges import fit_ranges
@@ -55,6 +55,7 @@ def quantize(
     method: Method | None = None,
     budget: float | None = None,
     tiers: Sequence[int] | None = None,
+    codes: Codes = "even",
     importance: Tensor | Sequence[float] | None = None,
     prune: bool = False,
     target: str | None = None,
@@ -63,7 +64,7 @@ def quantize(
     """Quantize a `[rows, width]` matrix. The default is 4 bits, symmetric, in groups of 32.
 
     Args:
-        bits: 2, 3, 4, 6 or 8. Gives a PackedTable.
+        bits: 2, 3, 4, 5, 6 or 8. Gives a PackedTable.
         group_size: How many columns share a scale, or "row".
         grid: "symmetric" (the default for groups), "offset" (the default for rows),
             "zero_point" or "centered".
@@ -72,6 +73,8 @@ def quantize(
         budget: The most bits a weight, from 1.25 to 8.5, with every byte counted.
             Gives an AdaptiveTable.
         tiers: The bit widths that an AdaptiveTable may use.
+        codes: "trellis" gives an AdaptiveTable with about half the error of "even" codes at 4
+            bits. Only embpack's own kernels read it.
         importance: How often each row is used, such as access counts, for an AdaptiveTable.
         prune: Store nothing for rows whose importance is 0. They read as zeros.
         target: Keep to the formats that this runtime takes.
@@ -85,6 +88,7 @@ def quantize(
         method=method,
         budget=budget,
         tiers=None if tiers is None else tuple(tiers),
+        codes=codes,
         prune=prune,
         target=target,
         seed=seed,

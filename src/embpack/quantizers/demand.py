@@ -5,11 +5,13 @@ import torch
 from torch import Tensor
 
 from embpack.formats import Transform
+from embpack.quantizers.survey import row_chunks
 
 # Counts are noisy and use drifts, so a row that was never seen still gets this share of the mean.
 IMPORTANCE_FLOOR = 0.05
 # A row whose energy is this far from the typical one is in other units, not more or less needed.
 _ODD_ENERGY = 1e6
+_MOST_GAIN = 16.0
 
 _ROWS, _STORED, _IMPORTANCE, _ENERGY, _LOG_ENERGY, _COLUMNS = range(6)
 
@@ -34,6 +36,18 @@ def make_transform(summary: Tensor, seed: int) -> Transform:
         mean = torch.zeros_like(mean)
     signs = torch.randint(2, (2, len(mean)), generator=torch.Generator().manual_seed(seed)) * 2 - 1
     return Transform(mean.float(), signs[0].float(), signs[1].float())
+
+
+def balance_columns(transform: Transform, weight: Tensor) -> Transform:
+    """Give every column the same spread, so that none takes the levels that the others need."""
+    spread = torch.zeros(weight.shape[1], dtype=torch.float64)
+    for _, rows in row_chunks(weight):
+        centred = (rows[rows.any(dim=1)] - transform.mean).double()
+        spread += torch.nn.functional.normalize(centred, dim=1, eps=1e-300).square_().sum(0)
+    if not spread.any():
+        return transform
+    gain = (spread / spread.mean()).sqrt().clamp(1 / _MOST_GAIN, _MOST_GAIN)
+    return transform._replace(gain=transform.gain * gain.float())
 
 
 def coded_energy(rows: Tensor, transform: Transform) -> Tensor:

@@ -31,6 +31,12 @@ def error_metric(statistics: Statistics, width: int) -> Tensor:
     return moment / typical + identity * (_LOOKUP_DAMPING if statistics.looked_up else _DAMPING)
 
 
+def factor_metric(metric: Tensor) -> tuple[Tensor, Tensor]:
+    """`upper`, with ones on its diagonal, and `pivots`: `metric == upper * pivots @ upper.T`."""
+    upper = torch.linalg.cholesky(metric.flip(0, 1)).flip(0, 1)
+    return upper / upper.diagonal(), upper.diagonal().square()
+
+
 class Feedback(NamedTuple):
     """For columns in the order of rounding."""
 
@@ -39,12 +45,10 @@ class Feedback(NamedTuple):
 
     @classmethod
     def from_metric(cls, metric: Tensor) -> "Feedback":
-        # Factoring the reversed matrix gives the inverse's Cholesky factor with no inversion first.
-        upper = torch.linalg.cholesky(metric.flip(0, 1)).flip(0, 1)
-        pivots = upper.diagonal()
+        upper, pivots = factor_metric(metric)
         identity = torch.eye(len(metric), dtype=metric.dtype)
-        carry = torch.linalg.solve_triangular(upper / pivots, identity, upper=True)
-        return cls(carry.T.float().contiguous(), pivots.square().float())
+        carry = torch.linalg.solve_triangular(upper, identity, upper=True)
+        return cls(carry.T.float().contiguous(), pivots.float())
 
     def within(self, columns: slice) -> "Feedback":
         return Feedback(self.carry[columns, columns], self.cost[columns])

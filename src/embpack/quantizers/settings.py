@@ -7,8 +7,8 @@ from typing import Literal, TypeVar, get_args
 
 import torch
 
-from embpack.errors import InputError
-from embpack.formats import GRIDS, SCALE_DTYPES, TIER_BITS, Format, Grid, GroupSize
+from embpack.errors import InputError, option
+from embpack.formats import CODES, GRIDS, SCALE_DTYPES, TIER_BITS, Codes, Format, Grid, GroupSize
 from embpack.formats.targets import get_target
 from embpack.quantizers.survey import Peaks
 
@@ -17,7 +17,7 @@ Method = Literal["minmax", "search", "calibrated"]
 T = TypeVar("T")
 
 METHODS: tuple[Method, ...] = get_args(Method)
-BITS = (2, 3, 4, 6, 8)
+BITS = (2, 3, 4, 5, 6, 8)
 TIERS = TIER_BITS[1:]
 DEFAULT_BUDGET = 4.25
 LEAST_BUDGET, MOST_BUDGET = 1.25, 8.5
@@ -38,6 +38,7 @@ class Settings:
     method: Method | None = None
     budget: float | None = None
     tiers: tuple[int, ...] | None = None
+    codes: Codes = "even"
     prune: bool = False
     target: str | None = None
     seed: int = 0
@@ -47,15 +48,28 @@ class Settings:
             object.__setattr__(self, "scale_dtype", SCALE_DTYPES[self.scale_dtype])
         if self.bits is not None and self.bits not in BITS:
             raise InputError(
-                f"bits must be 2, 3, 4, 6 or 8, got {self.bits!r}; budget= takes any size"
+                f"bits must be 2, 3, 4, 5, 6 or 8, got {self.bits!r}; budget= takes any size"
             )
         if self.method is not None and self.method not in METHODS:
             raise InputError(f"method must be one of {', '.join(METHODS)}, got {self.method!r}")
+        if self.codes != "even":
+            self._check_trellis()
         if self.wants_adaptive:
             self._check_adaptive()
         if self.target is not None:
             get_target(self.target)
         self._candidates(width=1)  # Format checks the remaining fields
+
+    def _check_trellis(self) -> None:
+        if self.codes not in CODES:
+            raise InputError(f"codes must be {' or '.join(CODES)}, got {self.codes!r}")
+        trellis = option("codes", "trellis")
+        if self.wants_packed:
+            raise InputError(f"{trellis} is for adaptive tables, not bits, group_size or grid")
+        if self.target is not None:
+            raise InputError(f"{trellis} runs only in embpack, not with a target")
+        if self.method == "minmax":
+            raise InputError(f"{trellis} is always searched for, so not with method minmax")
 
     def _check_adaptive(self) -> None:
         if self.wants_packed:
@@ -92,7 +106,12 @@ class Settings:
 
     @property
     def wants_adaptive(self) -> bool:
-        return self.budget is not None or self.tiers is not None
+        return self.budget is not None or self.tiers is not None or self.codes != "even"
+
+    @property
+    def lean(self) -> bool:
+        """Whether an adaptive table has the lean transform. Even codes keep to version 1."""
+        return self.codes != "even"
 
     @property
     def allowed_tiers(self) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from embpack.errors import InputError, InputTypeError, OutOfRangeError
 from embpack.formats import Format, dtype_name
 from embpack.formats.packing import unpack_scales
+from embpack.quantizers.coding import Coder
 from embpack.quantizers.ranges import encode_rows
 from embpack.quantizers.survey import check_matrix, survey
 from embpack.tables import AdaptiveTable, PackedTable
@@ -99,9 +100,12 @@ def _adaptive_writes(table: AdaptiveTable, ids: Tensor, rows: Tensor, search: bo
             f"row {int(homeless[0])} was pruned or all zeros, so the table has no room for it: "
             "quantize the table again"
         )
-    coded = table.transform.code(rows)
-    return [
-        (tier.data, slots[chosen], _encode_like(tier, coded[chosen], search))
-        for bits, tier in table.tiers.items()
-        if (chosen := row_bits == bits).any()
-    ]
+    fmt, coded, writes = table.format, table.transform.code(rows), []
+    for bits, packed in fmt.read_tiers(table.data).items():
+        if not (chosen := row_bits == bits).any():
+            continue
+        _require_scales_hold(coded[chosen], fmt.tier_format(8 if fmt.codes == "trellis" else bits))
+        coder = Coder(table.transform, codes=fmt.codes, search=search)
+        new = coder.encode(coded[chosen].cpu(), fmt.tier_format(bits))
+        writes.append((packed, slots[chosen], new.to(table.device)))
+    return writes

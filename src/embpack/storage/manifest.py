@@ -16,7 +16,9 @@ from embpack.storage.header import Header, map_tensors, read_header
 from embpack.tables import Table
 from embpack.texts import FilePath
 
+# Of folders' listings and configs, and of a file unless one of its tables needs a newer one.
 FORMAT_VERSION = 1
+NEWEST_VERSION = 2
 METADATA_KEY = "embpack"
 SINGLE_TABLE = "table"
 
@@ -32,10 +34,10 @@ def weight_key(module_name: str) -> str:
 def check_version(version: object, path: FilePath) -> None:
     if type(version) is not int or version < 1:
         raise InputError(f"{path}: the format version is {version!r}, not a whole number from 1")
-    if version > FORMAT_VERSION:
+    if version > NEWEST_VERSION:
         raise InputError(
             f"{path} has format version {version}, which is newer than this embpack reads "
-            f"({FORMAT_VERSION}): upgrade embpack"
+            f"({NEWEST_VERSION}): upgrade embpack"
         )
 
 
@@ -60,7 +62,8 @@ class Manifest:
             {"names": r.names, "format": json.loads(r.format.spec), "dtype": dtype_name(r.dtype)}
             for r in self.tables
         ]
-        fields = {"version": FORMAT_VERSION, "contents": self.contents, "tables": tables}
+        version = max((record.format.version for record in self.tables), default=FORMAT_VERSION)
+        fields = {"version": version, "contents": self.contents, "tables": tables}
         optional = {} if self.ptq is None else {"ptq": self.ptq}
         return {METADATA_KEY: json.dumps({**fields, **optional}, separators=(",", ":"))}
 

@@ -44,6 +44,8 @@ class FileQuantization:
             raise InputError(
                 f"{option('method', 'calibrated')} needs a model to run, and a file holds no model"
             )
+        if self.settings.codes != "even":
+            raise InputError("trellis codes need the table in memory: use quantize on the tensor")
         self.settings.check_importance(given=self.importance is not None)
 
 

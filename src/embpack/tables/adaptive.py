@@ -1,6 +1,7 @@
 """The table that gives each row the bit width that it deserves."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -30,12 +31,25 @@ class AdaptiveTable(Table):
         dtype: torch.dtype = torch.float32,
     ) -> "AdaptiveTable":
         """From each row's bit width (0 for zeros) and each width's packed rows, in row order."""
-        tiers = torch.bucketize(row_bits.long(), torch.tensor(TIER_BITS, device=row_bits.device))
-        fmt = AdaptiveFormat(
-            width=len(transform.mean),
-            tier_rows=tuple(torch.bincount(tiers, minlength=len(TIER_BITS)).tolist()),
-            scale_dtype=scale_dtype,
+        like = AdaptiveFormat(
+            width=len(transform.mean), tier_rows=(0,) * len(TIER_BITS), scale_dtype=scale_dtype
         )
+        return cls.from_tiers(like, transform, row_bits, packed, dtype=dtype)
+
+    @classmethod
+    def from_tiers(
+        cls,
+        like: AdaptiveFormat,
+        transform: Transform,
+        row_bits: Tensor,
+        packed: Mapping[int, Tensor],
+        *,
+        dtype: torch.dtype = torch.float32,
+    ) -> "AdaptiveTable":
+        """As `from_parts`, in a format that is `like` but for its row counts."""
+        tiers = torch.bucketize(row_bits.long(), torch.tensor(TIER_BITS, device=row_bits.device))
+        counts = torch.bincount(tiers, minlength=len(TIER_BITS))
+        fmt = replace(like, tier_rows=tuple(counts.tolist()))
         return cls(fmt.assemble(transform, tiers, packed), fmt, dtype=dtype)
 
     @property
@@ -45,6 +59,11 @@ class AdaptiveTable(Table):
     @property
     def tiers(self) -> dict[int, PackedTable]:
         """The coded rows, by bit width. Rows of zeros are stored nowhere."""
+        if self.format.codes != "even":
+            raise InputError(
+                "tiers of trellis codes are not packed tables: format.read_tiers(table.data) "
+                "gives their bytes, and format.decode_tier their values"
+            )
         packed = self.format.read_tiers(self.data)
         return {bits: PackedTable(packed[bits], self.format.tier_format(bits)) for bits in packed}
 

@@ -44,8 +44,9 @@ def embedding_tables(model: nn.Module) -> dict[tuple[str, ...], Table]:
 
 def tiers(table: Table) -> list[tuple[str, int, int]]:
     """The name, rows and bytes of each tier. A packed table is one tier."""
-    stored = (
-        table.tiers.values() if isinstance(table, AdaptiveTable) else [cast(PackedTable, table)]
-    )
-    counts = [(f"{tier.format.bits}-bit", tier.rows, tier.nbytes) for tier in stored]
+    if isinstance(table, AdaptiveTable):
+        stored = table.format.read_tiers(table.data)
+    else:
+        stored = {cast(PackedTable, table).format.bits: table.data}
+    counts = [(f"{bits}-bit", len(rows), rows.numel()) for bits, rows in stored.items()]
     return [("zeros", table.rows - sum(rows for _, rows, _ in counts), 0), *counts]

@@ -61,7 +61,7 @@ class DeviceTable:
         """An octet of codes must lie in one group, and there must be rows to launch on."""
         fmt = self.format
         if isinstance(fmt, AdaptiveFormat):
-            return fmt.rows > fmt.tier_rows[0]
+            return fmt.rows > fmt.tier_rows[0] and fmt.codes == "even"
         return self.rows > 0 and (fmt.groups == 1 or fmt.group_width % 8 == 0)
 
     def _tiers(self) -> Iterator[tuple[Tensor, programs.Layout, int, int]]:

@@ -1,0 +1,93 @@
+// Trellis codes to their levels. formats/trellis.py defines them.
+#pragma once
+
+// The positive levels of 1-bit codes, then those of 2-bit codes, and so on.
+constexpr u8 kPositiveLevels[] = {
+    36, 125,
+    13, 40, 71, 124,
+    5, 15, 26, 37, 50, 65, 87, 121,
+    2, 6, 11, 15, 20, 25, 30, 35, 41, 47, 54, 62, 72, 84, 101, 126,
+    1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 26, 28, 30, 32,
+    35, 37, 40, 43, 46, 49, 52, 56, 60, 65, 70, 76, 83, 92, 103, 122,
+    1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24,
+    25, 26, 27, 28, 29, 30, 31, 32, 33, 35, 36, 37, 38, 40, 41, 42, 44, 45, 47, 48,
+    50, 52, 53, 55, 57, 59, 61, 63, 66, 68, 71, 74, 77, 81, 85, 90, 96, 103, 112, 127};
+
+constexpr int trellis_level(int bits, int index) {
+  const int half = 1 << bits;
+  return index < half ? -kPositiveLevels[2 * half - 3 - index] : kPositiveLevels[index - 2];
+}
+
+// A column's window is the path bit before its code, and then the code. Once the two path bits
+// before that have been added into its top bit, it indexes this table.
+struct WindowLevels {
+  alignas(64) u8 of[kMostTrellisBits + 1][128] = {};
+  constexpr WindowLevels() {
+    for (int bits = 1; bits <= kMostTrellisBits; ++bits)
+      for (int window = 0; window < 128; ++window) {
+        const int low = (window & ((1 << bits) - 1)) >> 1, top = window >> bits & 1;
+        of[bits][window] = kLevelZero + trellis_level(bits, 4 * low + 2 * top + (window & 1));
+      }
+  }
+};
+constexpr WindowLevels kWindowLevels;
+
+// The levels of kStepCodes columns, one to a byte. It reads from two bytes before their codes.
+class TrellisReader {
+ public:
+  TrellisReader() = default;
+  explicit INLINE TrellisReader(int bits) : bits_(bits) {
+    const Ints lane = lane_numbers();
+#if defined(__AVX512VBMI__)
+    // Each 64 bits take the bytes of eight codes and the two before.
+    bytes_ = (lane / 2 * bits + lane % 2 * 4) * 0x01010101 + 0x03020100;
+    windows_ = (lane % 2 * 0x04040404 + 0x03020100) * bits + 0x0f0f0f0f;
+#else
+    // Each 16 bits serve two columns, one after the other. They take the bytes of a window, and a
+    // product raises it to their top; or they take the two older bits, and a product adds them there.
+    const Shorts pair = (Shorts)(lane % 4 * 0x00020002 + 0x00010000);
+    const unsigned short k = bits, one = 1;
+    for (unsigned short odd = 0; odd < 2; ++odd) {
+      const Shorts window = (pair * 2 + odd) * k + 15, older = window - k - k;
+      const Shorts ends = Shorts{} + one + (unsigned short)(one << k);
+      parts_[odd] = {(Ints)((window >> 3) * 0x0101 + 0x0100), (Ints)((older >> 3) * 0x0101 + 0x0100),
+                     (Shorts{} + one) << (15 - (window & 7) - k), ends << (older & 7),
+                     ends << (15 - (older & 7) - k)};
+    }
+#endif
+  }
+
+  INLINE Ints operator()(const u8* from, bool starts_row) const {
+    const u8* const levels = kWindowLevels.of[bits_];
+#if defined(__AVX512VBMI__)
+    const __mmask64 inside = starts_row ? ~(bits_ == 1 ? 0x103ull : 3ull) : ~0ull;
+    const __m512i near = _mm512_maskz_permutexvar_epi8(inside, (__m512i)bytes_, load<__m512i>(from - 2));
+    const __m512i sums = near ^ _mm512_sllv_epi64(near, _mm512_set1_epi64(bits_));
+    const Ints older = (Ints)_mm512_multishift_epi64_epi8((__m512i)(windows_ - 0x02020202 * bits_), sums);
+    const Ints windows = (Ints)_mm512_multishift_epi64_epi8((__m512i)windows_, near);
+    return look_up_bytes(levels, 2 << bits_, windows ^ (older & 0x01010101 << bits_));
+#else
+    Ints near = load_parts(from - 2, 2 * bits_);
+    if (starts_row) near &= lane_numbers() == 0 ? Ints{} + ~0xffff : Ints{} - 1;
+    Shorts raised[2];
+    UNROLL for (int odd = 0; odd < 2; ++odd) {
+      const Part& part = parts_[odd];
+      const Shorts sum = ((Shorts)shuffle_bytes(near, part.older_bytes) & part.older_bits) * part.add_older;
+      raised[odd] = (Shorts)shuffle_bytes(near, part.bytes) * part.raise ^ (sum & 0x8000);
+    }
+    const Shorts windows = raised[0] >> (15 - bits_) | (raised[1] >> (7 - bits_) & 0xff00);
+    return look_up_bytes(levels, 2 << bits_, (Ints)windows);
+#endif
+  }
+
+ private:
+  int bits_;
+#if defined(__AVX512VBMI__)
+  Ints bytes_, windows_;
+#else
+  struct Part {
+    Ints bytes, older_bytes;
+    Shorts raise, older_bits, add_older;
+  } parts_[2];
+#endif
+};
