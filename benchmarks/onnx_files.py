@@ -19,7 +19,7 @@ import embpack
 from embpack.evaluation.divergence import Divergence
 from embpack.evaluation.runners.onnx import StepRunner, open_onnx
 from embpack.exporters.qnn.runtime import cpu_session
-from embpack.integrations.opening import open_model, open_source
+from embpack.integrations.opening import open_model
 from embpack.nn import QuantizedEmbedding, QuantizedLinear
 
 HEAD_SHAPE = (49152, 576)  # SmolLM2-135M's
@@ -42,7 +42,7 @@ print(-resident(sys.argv[1]) + resident(sys.argv[2]))
 @torch.no_grad()
 def quality(folder: Path, file: Path, tokens: int) -> None:
     packed, runner = open_model(folder, dtype=torch.float32), open_onnx(file).runner
-    reference = open_source(packed, dtype=torch.float32)
+    reference = packed.float_model(torch.float32)
     kls = []
     for name, text in report_texts().items():
         exported, native = Divergence(), Divergence()

@@ -28,9 +28,10 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import embpack
+from embpack.api.models import plan_quantization
+from embpack.integrations.kinds import kind_of
 from embpack.integrations.opening import open_model
-from embpack.integrations.quantizing import calibrate_plan
-from embpack.model import plan_tables
+from embpack.model import Request
 from embpack.quantizers import Settings, Statistics, fit
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -64,8 +65,9 @@ def methods_for(model: Any) -> dict[str, Callable[[], peers.Result]]:
     @cache
     def statistics() -> Statistics:
         """What `quantize_model(model)` learns by itself. llama.cpp is given the same."""
-        (found,) = calibrate_plan(model, plan_tables(model, Settings())).values()
-        return found
+        quantization = plan_quantization(kind := kind_of(model), Request())
+        quantization.calibrate()
+        return quantization.weights[0].statistics(kind.with_prior)
 
     def ours(**settings: Any) -> peers.Result:
         table = fit(weight, Settings(**settings), statistics())

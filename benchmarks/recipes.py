@@ -21,7 +21,7 @@ import torch
 
 import embpack
 from embpack.evaluation import twin
-from embpack.evaluation.runners.causal import CausalRunner
+from embpack.integrations.kinds.causal import CausalRunner
 from embpack.integrations.llama2c.shape import Shape
 from embpack.integrations.opening import open_model
 

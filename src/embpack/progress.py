@@ -1,5 +1,6 @@
 """Long work says how far it is here, and whoever started it chooses how that is shown."""
 
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,16 +20,26 @@ class Listener:
     def advance(self, task: str, done: int, total: int) -> None:
         """So many of a task's steps are done."""
 
+    def status(self, line: str) -> None:
+        """Where work of unknown length stands. The next such line outdates it."""
+
 
 class Lines(Listener):
     """Words it all as a few lines, for a log."""
 
-    def __init__(self, write: Callable[[str], None]) -> None:
+    def __init__(self, write: Callable[[str], None], *, pause: float = 0) -> None:
         self._write = write
+        self._pause = pause  # the least seconds between two lines of status
+        self._last_status = time.monotonic()
         self._shown: dict[str, int] = {}
 
     def note(self, line: str) -> None:
         self._write(line)
+
+    def status(self, line: str) -> None:
+        if time.monotonic() >= self._last_status + self._pause:
+            self._last_status = time.monotonic()
+            self._write(line)
 
     def advance(self, task: str, done: int, total: int) -> None:
         step = _LINES_A_TASK * done // total
@@ -63,6 +74,11 @@ def listening(listener: Listener | None) -> Iterator[None]:
 def note(line: str) -> None:
     if listener := _LISTENER.get():
         listener.note(line)
+
+
+def status(message: str) -> None:
+    if listener := _LISTENER.get():
+        listener.status(message)
 
 
 def advance(task: str, done: int, total: int) -> None:

@@ -135,7 +135,7 @@ def test_save_brings_the_tokenizer_along(run):
     [
         ("./nothing/here -o out", "no such model folder"),
         (". -o out", "no config.json"),
-        ("causal/config.json -o out", "is a file"),
+        ("causal/config.json -o out", "config.json is"),
         ("causal", "--output"),
         ("causal -o out --bitz 4", "--bitz"),
         ("causal -o out --bits four", "--bits"),

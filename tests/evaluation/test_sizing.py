@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from embpack.evaluation import heldout
-from embpack.evaluation.runners.causal import CausalRunner
+from embpack.integrations.kinds.causal import CausalRunner
 from embpack.integrations.transformers import openers
 from embpack.sizing import choosing, passages, probes, samples
 

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import embpack
-from embpack.evaluation.runners.encoders import EncoderRunner
 from embpack.evaluation.runners.files import open_exported
 from embpack.evaluation.runners.onnx import StepRunner
 from embpack.exporters.qnn import runtime
+from embpack.integrations.kinds.encoder import EncoderRunner
 from embpack.integrations.llama2c import load_checkpoint, load_tokenizer
 from embpack.integrations.transformers.sampling import sample_ids
 from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear, activations

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers as hf
@@ -35,7 +38,7 @@ def test_a_transformer_model_loads_back_with_its_pooling(tokenizer, tmp_path):
     assert torch.cosine_similarity(encode(model), before).min() > 0.98
     embpack.save(model, tmp_path / "packed")
     opened = open_model(tmp_path / "packed")
-    assert (opened.kind, opened.packed, opened.source) == ("encoder", True, str(tmp_path / "float"))
+    assert (opened.is_quantized, opened.source) == (True, str(tmp_path / "float"))
     for loaded in (st.SentenceTransformer(str(tmp_path / "packed"), device="cpu"), opened.model):
         assert torch.equal(encode(loaded), encode(model))
         assert len(packed_tables(loaded)) == 1
@@ -51,3 +54,26 @@ def test_a_static_model_loads_back(tokenizer, tmp_path):
     assert torch.equal(encode(embpack.load(tmp_path)), encode(model))
     trusting = st.SentenceTransformer(str(tmp_path), device="cpu", trust_remote_code=True)
     assert torch.equal(encode(trusting), encode(model))
+
+
+def test_a_converted_static_model_loads_at_the_first_try_in_a_fresh_process(tokenizer, tmp_path):
+    static = modules.StaticEmbedding(tokenizer, embedding_dim=64)
+    st.SentenceTransformer(modules=[static], device="cpu").save(
+        str(tmp_path / "float"), create_model_card=False
+    )
+    script = """
+import embpack, sentence_transformers
+model = embpack.prepare(sentence_transformers.SentenceTransformer("float", device="cpu"), "w8")
+model.encode(["w1 w2"])
+embpack.save(embpack.convert(model), "packed")
+assert (embpack.load("packed").encode(["w3 w4"]) == model.encode(["w3 w4"])).all()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_calibration_leaves_the_tokenizers_truncation_alone(tokenizer, tmp_path):
+    shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = hf.BertModel(hf.BertConfig(vocab_size=len(WORDS), intermediate_size=32, **shape))
+    tokenizer.backend_tokenizer.enable_truncation(128)
+    embpack.quantize_model(model, recipe="w4", calibration=TEXTS, tokenizer=tokenizer)
+    assert tokenizer.backend_tokenizer.truncation["max_length"] == 128

@@ -2,7 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from embpack.model.calibration import observe_batches
+from embpack.api.models import plan_quantization
+from embpack.integrations.kinds import kind_of
+from embpack.model import Request
 
 
 class Tied(nn.Module):
@@ -17,7 +19,10 @@ class Tied(nn.Module):
 
 
 def observe(model, batches):
-    return observe_batches(model, {"t": [model.table, model.head]}, batches)["t"]
+    request = Request.of(calibration=batches, only="*", tiers=(4, 8))
+    quantization = plan_quantization(kind_of(model), request)
+    quantization.calibrate()
+    return quantization.weights[0].statistics()
 
 
 def test_statistics_are_those_of_the_unpadded_positions():
@@ -35,7 +40,7 @@ def test_statistics_are_those_of_the_unpadded_positions():
 def test_a_bag_counts_its_ids():
     bag = nn.EmbeddingBag(5, 3)
     batches = [(torch.tensor([1, 1, 4]), torch.tensor([0, 2])), torch.tensor([[1]])]
-    found = observe_batches(bag, {"bag": [bag]}, batches)["bag"]
+    found = observe(bag, batches)
     assert found.moment is None
     assert found.importance.tolist() == [0, 0.75, 0, 0, 0.25]
 
@@ -44,13 +49,13 @@ def test_a_failing_batch_leaves_no_hooks():
     model = Tied()
     with pytest.raises(IndexError):
         observe(model, [torch.tensor([[20]])])
-    assert all(module.training and not module._forward_hooks for module in model.modules())
+    assert all(module.training and "forward" not in vars(module) for module in model.modules())
 
 
 def test_no_batches_and_overflow_are_refused():
     model = Tied()
-    with pytest.raises(ValueError, match="no batches"):
+    with pytest.raises(ValueError, match="no texts or batches"):
         observe(model, [])
-    model.table.weight.data[3] = torch.inf
+    model.table.weight.data[3] = 1e30
     with pytest.raises(ValueError, match="NaN or infinity"):
         observe(model, [torch.tensor([[3]])])

@@ -249,7 +249,7 @@ def test_an_override_may_ask_for_the_other_kind_of_table(model):
     ("options", "error", "message"),
     [
         ({"overrides": {"user": None}}, ValueError, "'user' matches no.*users, items, hours"),
-        ({"overrides": {"users": {"bit": 4}}}, ValueError, "has 'bit'"),
+        ({"overrides": {"users": {"bit": 4}}}, ValueError, "no setting or observer 'bit'"),
         ({"overrides": {"users": {"bits": 7}}}, ValueError, "users.*got 7"),
         ({"overrides": {"users": 4}}, TypeError, "dict of settings"),
         ({"overrides": ["users"]}, TypeError, "maps globs"),

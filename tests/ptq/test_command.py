@@ -1,5 +1,6 @@
 import json
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,14 +9,13 @@ import torch
 import embpack
 from embpack import ptq
 from embpack.cli import main
-from embpack.integrations.transformers import batches
+from embpack.model import pipeline
 from embpack.nn import QuantizedModule
 
 
 @pytest.fixture(autouse=True)
 def _few_samples(monkeypatch):
-    monkeypatch.setattr(batches, "SAMPLES", 24)
-    monkeypatch.setattr(batches, "SAMPLE_LENGTH", 64)
+    monkeypatch.setattr(pipeline, "FOR_LAYERS", replace(pipeline.FOR_LAYERS, count=24, length=64))
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from torch.nn import functional
 import embpack
 from embpack import ptq
 from embpack.nn import QuantizedModule
-from embpack.ptq import registry, weights, wrappers
+from embpack.ptq import weights, wrappers
 
 
 def simulating(model, recipe, *inputs, **options):
@@ -149,8 +149,8 @@ def test_a_type_without_a_wrapper_says_how_to_add_one():
         embpack.prepare(model, "w8", overrides={"1": {"dtype": "int4"}})
 
 
-@mock.patch.dict(registry._WRAPPERS)
-@mock.patch.dict(registry.OTHER_KINDS)
+@mock.patch.dict(wrappers._WRAPPERS)
+@mock.patch.dict(wrappers.OTHER_KINDS)
 def test_a_users_wrapper_simulates_converts_and_saves(tmp_path, sqnr):
     class Gate(nn.Module):
         def __init__(self):

@@ -8,13 +8,11 @@ from torch import nn
 
 from embpack import storage
 from embpack.errors import InputError, InputTypeError, MissingFileError
-from embpack.integrations.adopting import adopt_tables
-from embpack.integrations.folders import save_folder
-from embpack.integrations.opening import load_model
-from embpack.integrations.sentence_transformers import is_sentence_transformer
-from embpack.integrations.transformers.structure import is_transformers_model
+from embpack.integrations.kinds import kind_of
+from embpack.integrations.opening import StoredModel, open_named
 from embpack.tables import Table
 from embpack.texts import FilePath
+from embpack.torch_internals import uncompiled
 
 
 def save(
@@ -29,13 +27,11 @@ def save(
         tokenizer: Saved along with a transformers model. By default, the tokenizer of the folder
             or hub model that it was loaded from, unless you have put another one in `path`.
     """
-    thing = getattr(thing, "_orig_mod", thing)  # torch.compile's wrapper
-    if is_transformers_model(thing) or is_sentence_transformer(thing):
-        save_folder(thing, path, tokenizer=tokenizer)
+    thing = uncompiled(thing)
+    if isinstance(thing, nn.Module):
+        kind_of(thing).save(path, tokenizer)
     elif tokenizer is not None:
         raise InputError("a tokenizer is saved only along with a transformers model")
-    elif isinstance(thing, nn.Module):
-        storage.save_module(path, thing)
     elif isinstance(thing, Table | Mapping):
         storage.save_tables(path, thing)
     else:
@@ -59,13 +55,7 @@ def load(path: FilePath, *, into: nn.Module | None = None) -> Any:
         if not isinstance(into, nn.Module):
             raise InputTypeError(f"into must be an nn.Module, got {type(into).__name__}")
         storage.load_module(path, into)
-        adopt_tables(into)
+        kind_of(into).adopt_tables()
         return into
-    if path.is_file():
-        return storage.load_tables(path)
-    if any((path / name).exists() for name in ("config.json", "modules.json")):
-        return load_model(path)
-    for name in (storage.TABLES_FILE, storage.MODEL_FILE):
-        if (path / name).exists():
-            return storage.load_tables(path / name)
-    raise MissingFileError(f"{path} holds neither a model's config.json nor {storage.TABLES_FILE}")
+    opened = open_named(path)
+    return opened.model if isinstance(opened, StoredModel) else storage.load_tables(opened.path)

@@ -11,9 +11,8 @@ from torch import nn
 from embpack import storage
 from embpack.formats import AdaptiveFormat, dtype_name
 from embpack.formats.targets import targets_taking
-from embpack.integrations import llama2c
-from embpack.integrations.opening import load_model, open_model, source_of
-from embpack.integrations.transformers import hub
+from embpack.integrations.kinds import kind_of
+from embpack.integrations.opening import StoredModel, open_named, source_of
 from embpack.model import finding, model_bytes
 from embpack.nn.swap import packed_tables
 from embpack.ptq import recipe_of
@@ -87,12 +86,12 @@ def _targets(tables: dict[tuple[str, ...], Table]) -> tuple[str, ...]:
 
 
 def inspect_model(model: nn.Module) -> Inspection:
-    tables, choices = packed_tables(model), finding.default_choices(model)
+    tables, token_tables = packed_tables(model), kind_of(model).token_tables()
     listed = [_quantized(names, table) for names, table in tables.items()]
-    for group in finding.find_groups(model):
-        remark = finding.why_not_by_default(group, choices)
-        if not group.is_quantized and (group.is_looked_up or remark is None):
-            listed.append(_float(group.names, group.weight.shape, group.weight.dtype, remark))
+    for shared in finding.find_weights(model):
+        remark = finding.why_not_by_default(shared, token_tables)
+        if not shared.is_quantized and (shared.is_looked_up or remark is None):
+            listed.append(_float(shared.names, shared.weight.shape, shared.weight.dtype, remark))
     return Inspection(
         contents=type(model).__name__,
         bytes=model_bytes(model),
@@ -124,15 +123,7 @@ def _inspect_file(path: Path) -> Inspection:
 
 def inspect(name: str) -> Inspection:
     """A file, a folder or a hub name. Stored tables get the same checks as when they are loaded."""
-    path = Path(name)
-    if llama2c.is_checkpoint(name):
-        return inspect_model(open_model(name).model)
-    if path.is_file() or (path.suffix == ".safetensors" and not path.is_dir()):
-        return _inspect_file(path)
-    if not path.is_dir():
-        return inspect_model(hub.float_skeleton(name) or load_model(name))
-    if not any((path / file).exists() for file in ("config.json", "modules.json")):
-        for file in (storage.TABLES_FILE, storage.MODEL_FILE):
-            if (path / file).exists():
-                return _inspect_file(path / file)
-    return inspect_model(load_model(name))
+    opened = open_named(name)
+    if isinstance(opened, StoredModel):
+        return inspect_model(opened.outline())
+    return _inspect_file(opened.path)

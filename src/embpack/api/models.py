@@ -1,23 +1,33 @@
 """`quantize_model`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from embpack.formats import Grid, GroupSize
-from embpack.integrations.quantizing import apply_plan, calibrate_plan
-from embpack.model import Progress, Report, plan_tables
-from embpack.model.overrides import Overrides
-from embpack.model.planning import Importance
-from embpack.quantizers import Settings
+from embpack.integrations.kinds import kind_of
+from embpack.model import Kind, Quantization, Report, Request
+from embpack.model.planning import Planner
+from embpack.model.request import DEFAULT_FIT_TOKENS, Globs, Importance, Overrides
+from embpack.progress import Lines, listening
+from embpack.ptq.session import Session
+from embpack.ptq.specs import Recipe, get_recipe
 from embpack.quantizers.settings import Method
+
+
+def plan_quantization(kind: Kind, request: Request) -> Quantization:
+    """Refuses what it can without running the model, and changes nothing in it."""
+    if request.recipe is not None:
+        return Session(kind, request)
+    return Quantization(kind, request, Planner(kind, request).plan())
 
 
 def quantize_model(
     model: nn.Module,
     *,
+    recipe: str | Recipe | None = None,
     bits: int | None = None,
     group_size: GroupSize | None = None,
     grid: Grid | None = None,
@@ -31,8 +41,11 @@ def quantize_model(
     seed: int = 0,
     calibration: Any = None,
     overrides: Overrides | None = None,
+    only: Globs = None,
+    skip: Globs = None,
+    fit_tokens: int = DEFAULT_FIT_TOKENS,
     tokenizer: Any = None,
-    progress: Progress | None = None,
+    progress: Callable[[str], None] | None = None,
 ) -> Report:
     """Quantize a model's tables in place, with the Linear layers tied to them.
 
@@ -43,32 +56,26 @@ def quantize_model(
     row, and any other table a budget of 4.25 bits a weight.
 
     Args:
+        recipe: Quantize every Linear too, and the activations, as `prepare` and `convert` do.
         importance: How often each row is used: counts for the tables with that many rows, or a
             dict from a module-name glob to counts.
         calibration: Batches (a tensor, a tuple of arguments or a dict of keywords each), texts, or
             a text file's path. A language model also calibrates on its own seeded samples.
         overrides: From a module-name glob to a dict of settings, which also adds a table, or to
-            None, which leaves it alone. Where several globs match, the most specific wins.
+            None, which leaves it alone. Where several globs match, the most specific wins;
+            with a recipe, their settings are merged.
+        only: Globs of the modules to quantize, in place of the default choice.
+        skip: Globs of modules to leave alone.
+        fit_tokens: With a recipe, how many calibration tokens the Linears are fitted on.
         tokenizer: For calibration. By default, the one that came with the model.
         progress: Called now and then with a line about the work in hand.
 
     Returns:
         A report of each table's size before and after, and of what was skipped and why.
     """
-    settings = Settings(
-        bits=bits,
-        group_size=group_size,
-        grid=grid,
-        scale_dtype=scale_dtype,
-        method=method,
-        budget=budget,
-        tiers=None if tiers is None else tuple(tiers),
-        prune=prune,
-        target=target,
-        seed=seed,
-    )
-    plan = plan_tables(model, settings, overrides=overrides, importance=importance)
-    statistics = calibrate_plan(
-        model, plan, calibration=calibration, tokenizer=tokenizer, progress=progress
-    )
-    return apply_plan(model, plan, statistics, progress=progress)
+    keywords = dict(locals())
+    for name in ("model", "tokenizer", "progress"):
+        del keywords[name]
+    request = Request.of(**keywords | {"recipe": None if recipe is None else get_recipe(recipe)})
+    with listening(progress and Lines(progress)):
+        return plan_quantization(kind_of(model, tokenizer), request).run()

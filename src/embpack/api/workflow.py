@@ -1,117 +1,91 @@
-"""The job behind `embpack quantize`: open a model, quantize it, save it, and see what it cost."""
+"""The job behind `embpack quantize`: quantize a stored model, save it, and see what it cost."""
 
-from collections.abc import Callable, Sequence
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from embpack import evaluation
-from embpack.errors import InputError, NotAFolderError
-from embpack.integrations.folders import check_savable, save_folder
-from embpack.integrations.opening import OpenedModel, open_model
-from embpack.integrations.quantizing import apply_plan, calibrate_plan, uses_calibration
-from embpack.model import Plan, Progress, Report, plan_tables
-from embpack.model.planning import Importance
-from embpack.model.twins import Caster
-from embpack.quantizers import Settings, Statistics
+from embpack.api.models import plan_quantization
+from embpack.errors import Error, InputError, NotAFolderError, option
+from embpack.integrations.folders import check_savable
+from embpack.integrations.kinds import kind_of
+from embpack.integrations.opening import StoredModel
+from embpack.model import Kind, Report, Request
+from embpack.model.planning import causes
+from embpack.progress import note
+from embpack.sizing import Goal, Search
+from embpack.sizing.choosing import quantize_to_goal, request_for
 from embpack.storage import check_output
 from embpack.texts import check_text
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    model: str
+    source: StoredModel
     output: Path
-    settings: Settings
-    progress: Progress
-    calibration: Path | None = None
-    importance: Importance | None = None
-    only: Sequence[str] = ()
-    skip: Sequence[str] = ()
+    request: Request
+    goal: Goal | None = None  # a quality to keep, for which a size is to be found
     force: bool = False
-    tokenizer: str | None = None
-    params: Path | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    opened: OpenedModel  # quantized by now
+    kind: Kind  # with the model, which is quantized by now
     reference: Any  # the float model, over the same memory but for what was quantized
     report: Report
-
-
-# Quantizes `opened.model` in place, in one way or another.
-Quantizer = Callable[[Job, OpenedModel], Report]
-
-
-def plan_job(job: Job, opened: OpenedModel) -> Plan:
-    plan = plan_tables(
-        opened.model, job.settings, importance=job.importance, only=job.only, skip=job.skip
-    )
-    if not plan.items:
-        raise InputError(f"no table can be quantized: {'; '.join(map(str, plan.skipped))}")
-    check_savable(opened.model, [item.modules[0] for item in plan.items])
-    return plan
-
-
-def calibrate_job(job: Job, opened: OpenedModel, plan: Plan) -> dict[str, Statistics]:
-    """Calibrate in float32, whatever type the model is stored in."""
-    if not any(map(uses_calibration, plan.items)):
-        if job.calibration is not None:
-            job.progress("--calibration has no effect: it serves adaptive tables and heads")
-        return {}
-    return calibrate_plan(
-        Caster(torch.float32).ready(opened.model),
-        plan,
-        calibration=job.calibration,
-        tokenizer=opened.tokenizer,
-        progress=job.progress,
-    )
-
-
-def quantize_tables(job: Job, opened: OpenedModel) -> Report:
-    plan = plan_job(job, opened)
-    return apply_plan(opened.model, plan, calibrate_job(job, opened, plan), progress=job.progress)
+    search: Search | None
 
 
 def _check_paths(job: Job) -> None:
-    if job.output.resolve() == Path(job.model).resolve() and job.output.exists():
+    if job.output.resolve() == Path(job.source.name).resolve() and job.output.exists():
         raise InputError(f"{job.output} is the float model itself, which would be lost")
     check_output(job.output, force=job.force)
     if job.output.is_file():
         raise NotAFolderError(f"{job.output} is a file, and a model is saved as a folder")
-    if job.calibration is not None:
-        check_text(job.calibration)
+    if job.request.calibration is not None:
+        check_text(job.request.calibration)
 
 
-def run_job(job: Job, quantizer: Quantizer = quantize_tables) -> Outcome:
+def _quantize(kind: Kind, request: Request, goal: Goal | None) -> tuple[Report, Search | None]:
+    quantization = plan_quantization(kind, request)
+    if not quantization.weights and request.recipe is None:
+        raise InputError(f"no table can be quantized: {causes(quantization.plan)}")
+    check_savable(kind.model, [weight.modules[0] for weight in quantization.weights])
+    with warnings.catch_warnings(record=True) as caught, kind.undisturbed():
+        warnings.simplefilter("always", UserWarning)
+        done = (quantization.run(), None) if goal is None else quantize_to_goal(quantization, goal)
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        note(message)
+    return done
+
+
+def run_job(job: Job) -> Outcome:
     """Quantize and save. Whatever can be refused without the model is refused first."""
+    source = job.source
+    request = job.request if job.goal is None else request_for(job.goal, job.request)
     _check_paths(job)
-    job.progress(f"Loading {job.model}")
-    opened = open_model(job.model, tokenizer=job.tokenizer, params=job.params)
-    if opened.packed:
-        origin = f", {opened.source}" if opened.source else ""
-        raise InputError(f"{job.model} is already quantized: start from its float model{origin}")
-    reference = evaluation.twin(opened.model)
-    report = quantizer(job, opened)
-    job.progress(f"Saving to {job.output}")
+    note(f"Loading {source.name}")
+    if source.is_quantized:
+        origin = f", {source.source}" if source.source else ""
+        raise InputError(f"{source.name} is already quantized: start from its float model{origin}")
+    kind, reference = kind_of(source.model, source.tokenizer), evaluation.twin(source.model)
+    report, search = _quantize(kind, request, job.goal)
+    note(f"Saving to {job.output}")
     check_output(job.output, force=job.force)  # minutes may have passed
-    save_folder(opened.model, job.output, tokenizer=opened.tokenizer)
-    return Outcome(opened=opened, reference=reference, report=report)
+    kind.save(job.output, source.tokenizer)
+    return Outcome(kind=kind, reference=reference, report=report, search=search)
 
 
-def measure(job: Job, outcome: Outcome) -> dict[str, Any]:
+def measure(outcome: Outcome) -> dict[str, Any]:
     """The summary's figures. The model is saved by now, so one that has none is no failure."""
-    if outcome.opened.tokenizer is None:
-        job.progress("Not compared with the float model: it has no tokenizer (see --tokenizer)")
+    model, tokenizer = outcome.kind.model, outcome.kind.tokenizer
+    if tokenizer is None:
+        note(f"Not compared with the float model: it has no tokenizer (see {option('tokenizer')})")
         return {}
-    job.progress("Comparing with the float model")
+    note("Comparing with the float model")
     try:
-        return evaluation.summarize(
-            outcome.opened.model, outcome.reference, tokenizer=outcome.opened.tokenizer
-        )
-    except (ValueError, TypeError) as error:
-        job.progress(f"Not compared with the float model: {error}")
+        return evaluation.summarize(model, outcome.reference, tokenizer=tokenizer)
+    except (Error, ValueError) as error:
+        note(f"Not compared with the float model: {error}")
         return {}

@@ -15,13 +15,15 @@ from embpack.cli.eval import EvalCommand, evaluate
 from embpack.cli.export import export
 from embpack.cli.inspect import inspect
 from embpack.cli.printing import complain
+from embpack.cli.progress import showing_progress
 from embpack.cli.quantize import quantize
-from embpack.errors import speaking_in_flags
+from embpack.errors import Error, speaking_in_flags
 
 BAD_INPUT = 2  # 1 is kept for a quality gate that was missed
 INTERNAL_ERROR = 70
 INTERRUPTED = 130
-_INPUT_ERRORS = (ValueError, TypeError, IndexError, OSError, ImportError, MemoryError)
+# Libraries refuse bad input with a ValueError. A bare TypeError or IndexError is our own mistake.
+_INPUT_ERRORS = (Error, ValueError, OSError, ImportError, MemoryError)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -65,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not debugging:
         logging.disable(logging.WARNING)  # other libraries' advice would bury a one-line error
     try:
-        with speaking_in_flags():
+        with speaking_in_flags(), showing_progress():
             status = app(arguments or ["--help"], prog_name="embpack", standalone_mode=False)
     except typer.Abort:
         return INTERRUPTED

@@ -1,8 +1,6 @@
 """`embpack eval`."""
 
 import sys
-import time
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +13,6 @@ from embpack.cli.printing import note, quiet_libraries
 from embpack.errors import InputError
 
 GATE_MISSED = 1
-PROGRESS_SECONDS = 10
 _LISTS = ("--methods", "--tasks")
 _BUILT_IN = {"prompt", "sqnr", "perplexity", "tasks", "similarity", "layers"}
 _READERS = {"text": {"perplexity", "similarity"}, "pairs": {"similarity"}, "tasks": {"tasks"}}
@@ -141,9 +138,7 @@ def evaluate(
         check_report_path(report)
     quiet_libraries()
     with redirect_stdout(sys.stderr):  # libraries and users' methods may print
-        done = run_methods(
-            model, reference, names, options, tokenizer=tokenizer, gates=gates, progress=_progress()
-        )
+        done = run_methods(model, reference, names, options, tokenizer=tokenizer, gates=gates)
     _note_unread(options, set(done.results))
     verdicts = gates.judge(done.results)
     (say_results_json if as_json else say_results)(done.results)
@@ -190,16 +185,3 @@ def _key_and_value(text: str) -> tuple[str, str]:
     if not (key and equals):
         raise InputError(f"--option takes KEY=VALUE, got {text!r}")
     return key, value
-
-
-def _progress() -> Callable[[str], None]:
-    """Notes a line now and then, so that quick runs stay quiet and logs stay short."""
-    last = time.monotonic()
-
-    def show(message: str) -> None:
-        nonlocal last
-        if time.monotonic() - last >= PROGRESS_SECONDS:
-            note(message)
-            last = time.monotonic()
-
-    return show

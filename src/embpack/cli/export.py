@@ -24,17 +24,16 @@ def _size(path: Path) -> int:
 
 
 def _open(name: str, target: str) -> tuple[Any, Any]:
-    """A packed model and its tokenizer, or the tables of a file that holds no model."""
-    from embpack.integrations.opening import open_model
-    from embpack.storage import TABLES_FILE, load_tables
+    """A quantized model and its tokenizer, or the tables of a file that holds no model."""
+    from embpack.integrations.opening import TensorFile, open_model, open_named
+    from embpack.storage import load_tables
 
-    for file in (Path(name), Path(name) / TABLES_FILE):
-        if file.suffix == ".safetensors" and not file.is_dir() and file.exists():
-            return load_tables(file), None
+    if isinstance(file := open_named(name), TensorFile):
+        return load_tables(file.path), None
     opened = open_model(name)
-    if not opened.packed:
+    if not opened.is_quantized:
         raise InputError(
-            f"{name} has no packed table; first run: "
+            f"{name} has no quantized table; first run: "
             f"embpack quantize {name} --target {target} -o DIR"
         )
     return opened.model, opened.tokenizer

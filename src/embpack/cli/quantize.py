@@ -1,5 +1,6 @@
 """`embpack quantize`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -42,28 +43,13 @@ def _say_summary(job: "Job", outcome: "Outcome") -> None:
     from embpack.formats.targets import targets_taking
     from embpack.nn.swap import packed_tables
 
-    tables = packed_tables(outcome.opened.model).values()
+    tables = packed_tables(outcome.kind.model).values()
     size = sum(file.stat().st_size for file in job.output.rglob("*.safetensors"))
     targets = targets_taking([(table.format, table.data) for table in tables])
     say(f"\n{outcome.report}")
     say(f"Saved: {job.output} ({format_bytes(size)} of weights)")
     say(f"Kernels: {kernels.instruction_set()}")
     say(f"Export targets: {', '.join(targets) or 'none in this format; --target NAME picks one'}")
-
-
-def _run_search(
-    job: "Job", max_kl: float | None, min_cosine: float | None
-) -> tuple["Outcome", Any]:
-    from embpack.api.sizing import GoalQuantizer
-    from embpack.api.workflow import run_job
-    from embpack.sizing import Goal, GoalMissedError
-
-    quantizer = GoalQuantizer(Goal(max_kl=max_kl, min_cosine=min_cosine))
-    try:
-        return run_job(quantizer.prepare(job), quantizer), quantizer.search
-    except GoalMissedError as error:
-        complain(f"{error}; nothing was saved")
-        raise typer.Exit(GATE_MISSED) from None
 
 
 def quantize(
@@ -135,70 +121,65 @@ def quantize(
     force: Annotated[bool, typer.Option("--force", help="Replace the model in DIR.")] = False,
 ) -> None:
     """Quantize a model's embedding tables, save it, and show what that cost in quality."""
-    from embpack.quantizers import Settings
-    from embpack.streaming.sources import is_source, read_counts
+    from embpack.integrations.opening import StoredModel, open_named
+    from embpack.model.request import SETTINGS, Request
+    from embpack.ptq.specs import get_recipe
+    from embpack.streaming.sources import read_counts
 
-    given: dict[str, Any] = {"grid": grid, "method": method, "scale_dtype": scale_dtype}
-    settings = Settings(
-        bits=bits,
-        group_size=_group_size(group_size),
-        budget=budget,
-        tiers=_tiers(tiers),
-        prune=prune,
-        target=target,
-        seed=seed,
-        **given,
+    flags = {name: value for name, value in context.params.items() if name in SETTINGS}
+    request = Request.of(
+        **flags | {"group_size": _group_size(group_size), "tiers": _tiers(tiers)},
+        recipe=None if ptq is None else get_recipe(ptq),
+        calibration=calibration,
+        only=only,
+        skip=skip,
+        in_float32=True,
     )
     if prune:
-        settings.check_importance(given=importance is not None)
-    if is_source(Path(model)):
-        quantize_file(Path(model), output, settings, context.params)
+        request.settings.check_importance(given=importance is not None)
+    opened = open_named(model, tokenizer=tokenizer, params=params)
+    if not isinstance(opened, StoredModel):
+        quantize_file(opened.path, output, request.settings, context.params)
         return
 
+    from embpack.api.workflow import Job
+    from embpack.sizing import Goal
+
+    if importance is not None:
+        request = replace(request, importance=read_counts(importance))
+    has_goal = max_kl is not None or min_cosine is not None
+    goal = Goal(max_kl=max_kl, min_cosine=min_cosine) if has_goal else None
+    _quantize_model(
+        Job(source=opened, output=output, request=request, goal=goal, force=force), report
+    )
+
+
+def _quantize_model(job: "Job", page: Path | None) -> None:
     from embpack.api import workflow
     from embpack.evaluation.report import check_report_path, write_report
+    from embpack.sizing import GoalMissedError
 
     quiet_libraries()
-    job = workflow.Job(
-        model=model,
-        output=output,
-        settings=settings,
-        progress=note,
-        calibration=calibration,
-        importance=None if importance is None else read_counts(importance),
-        only=only or (),
-        skip=skip or (),
-        force=force,
-        tokenizer=tokenizer,
-        params=params,
-    )
-    quantizer: workflow.Quantizer = workflow.quantize_tables
-    if ptq is not None:
-        from embpack.api.recipes import recipe_quantizer
-
-        quantizer = recipe_quantizer(ptq)
-    if report is not None:
-        check_report_path(report)
-    search = None
-    if max_kl is None and min_cosine is None:
-        outcome = workflow.run_job(job, quantizer)
-    elif ptq is not None:
-        raise InputError("--max-kl and --min-cosine size the tables alone: leave out --ptq")
-    else:
-        outcome, search = _run_search(job, max_kl, min_cosine)
-    results = workflow.measure(job, outcome)
+    if page is not None:
+        check_report_path(page)
+    try:
+        outcome = workflow.run_job(job)
+    except GoalMissedError as error:
+        complain(f"{error}; nothing was saved")
+        raise typer.Exit(GATE_MISSED) from None
+    results = workflow.measure(outcome)
     _say_summary(job, outcome)
-    if search is not None:
-        say(search)
+    if outcome.search is not None:
+        say(outcome.search)
     say_results(results)
-    if report is not None:
+    if page is not None:
         write_report(
-            report,
-            model,
+            page,
+            job.source.name,
             results,
-            model=outcome.opened.model,
+            model=outcome.kind.model,
             reference=outcome.reference,
-            tokenizer=outcome.opened.tokenizer,
-            search=search,
+            tokenizer=outcome.kind.tokenizer,
+            search=outcome.search,
         )
-        note(f"Wrote {report}")
+        note(f"Wrote {page}")

@@ -4,21 +4,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from embpack.errors import InputError, InputTypeError
+from embpack.errors import InputError, InputTypeError, option
 from embpack.evaluation.gates import Gates
 from embpack.evaluation.options import Options
 from embpack.evaluation.registry import Figures, Method, get_method
-from embpack.evaluation.run import Progress, Run, silent
-from embpack.evaluation.runners import InfillRunner, LogitsRunner, Runner, Subject
-from embpack.evaluation.subjects import NO_TOKENIZER, Model, open_subjects
+from embpack.evaluation.run import Progress, Run
+from embpack.evaluation.runners import LogitsRunner, Subject
+from embpack.evaluation.subjects import Model, open_subjects
+from embpack.integrations.kinds.encoder import no_tokenizer
+from embpack.progress import Lines, Listener, listening, note, status
 
 Results = dict[str, Figures]
 
 SUMMARY_TOKENS = 24
-_NO_REFERENCE = (
-    "compares with a float model, and this model does not say what it was made from: "
-    "name one with --reference"
-)
+
+
+def _no_reference(needer: str) -> InputError:
+    return InputError(
+        f"{needer} compares with a float model, and this model does not say what it was made "
+        f"from: name one with {option('reference')}"
+    )
 
 
 @dataclass(frozen=True)
@@ -55,21 +60,22 @@ def evaluate(
     known = [field.name for field in fields(Options)]
     for name in options.keys() - known:
         raise InputTypeError(f"evaluate has no option {name!r}; it has {', '.join(known)}")
-    return run_methods(
-        model, reference, methods, Options(**options), tokenizer=tokenizer, progress=progress
-    ).results
+    with listening(progress and Lines(progress)):
+        return run_methods(
+            model, reference, methods, Options(**options), tokenizer=tokenizer
+        ).results
 
 
 def summarize(model: Model, reference: Model, *, tokenizer: Any = None) -> Results:
     """The few quick figures to show after quantizing, on text that no calibration uses."""
     options = Options(max_new_tokens=SUMMARY_TOKENS)
     subject, other = open_subjects(model, reference, tokenizer, options)
-    if not _gives_logits(subject.runner):
-        return {"similarity": _measure(get_method("similarity"), subject, other, options)}
-    return {
-        "sqnr": _measure(get_method("sqnr"), subject, other, options),
-        "prompt": _measure(get_method("prompt"), subject, None, options),
-    }
+    methods = map(get_method, subject.compared_by)
+    with listening(Listener()):
+        return {
+            m.name: _measure(m, subject, None if m.name == "prompt" else other, options)
+            for m in methods
+        }
 
 
 def run_methods(
@@ -79,7 +85,6 @@ def run_methods(
     options: Options,
     *,
     tokenizer: Any = None,
-    progress: Progress | None = None,
     gates: Gates | None = None,
 ) -> Evaluation:
     """As `evaluate`, keeping the runners. The methods must give the figures of any `gates`."""
@@ -91,15 +96,15 @@ def run_methods(
     chosen = _prepared(wanted, options)
     subject, other = open_subjects(model, reference, tokenizer, options)
     if gates.limits and other is None:
-        raise InputError(f"a gate {_NO_REFERENCE}")
+        raise _no_reference("a gate")
     if names is None:
-        defaults = _default_methods(subject.runner, other is not None, options)
+        defaults = _default_methods(subject, other is not None, options)
         chosen = _prepared([name for name in defaults if name not in chosen], options) | chosen
     _require_same_vocabulary(subject, other)
     for method, _ in chosen.values():
         _require_servable(method, subject, other)
     results = {
-        name: _measure(method, subject, other, options, prepared, progress or silent)
+        name: _measure(method, subject, other, options, prepared)
         for name, (method, prepared) in chosen.items()
     }
     return Evaluation(subject, other, results)
@@ -110,21 +115,16 @@ def _prepared(names: Sequence[str], options: Options) -> dict[str, tuple[Method,
     return {name: (m, m.prepare(options) if m.prepare else None) for name, m in methods.items()}
 
 
-def _gives_logits(runner: Runner) -> bool:
-    return isinstance(runner, LogitsRunner | InfillRunner)
-
-
-def _default_methods(runner: Runner, has_reference: bool, options: Options) -> list[str]:
-    causal = isinstance(runner, LogitsRunner)
+def _default_methods(subject: Subject, has_reference: bool, options: Options) -> list[str]:
+    causal, usual = isinstance(subject.runner, LogitsRunner), subject.compared_by[0]
+    has_texts = options.pairs is not None or (not causal and options.text is not None)
     wanted = {
-        "sqnr": _gives_logits(runner) and has_reference,
+        usual: has_reference,
         "perplexity": causal and options.text is not None,
         "tasks": bool(options.tasks),
-        "similarity": not _gives_logits(runner)
-        or options.pairs is not None
-        or (not causal and options.text is not None),
+        "similarity": usual == "similarity" or has_texts,
     }
-    return [name for name, is_wanted in wanted.items() if is_wanted] or ["sqnr"]
+    return [name for name, is_wanted in wanted.items() if is_wanted] or [usual]
 
 
 def _require_servable(method: Method, subject: Subject, reference: Subject | None) -> None:
@@ -134,7 +134,7 @@ def _require_servable(method: Method, subject: Subject, reference: Subject | Non
         if isinstance(subject.runner, LogitsRunner) != isinstance(reference.runner, LogitsRunner):
             raise InputError("one of the model and its reference is causal and the other is not")
     elif method.needs_reference:
-        raise InputError(f"method {method.name} {_NO_REFERENCE}")
+        raise _no_reference(f"method {method.name}")
 
 
 def _require_same_vocabulary(subject: Subject, reference: Subject | None) -> None:
@@ -151,14 +151,13 @@ def _measure(
     reference: Subject | None,
     options: Options,
     prepared: Any = None,
-    progress: Progress = silent,
 ) -> Figures:
     tokenizer = subject.tokenizer
     if tokenizer is None and reference is not None:
         tokenizer = reference.tokenizer
     if tokenizer is None and isinstance(subject.runner, LogitsRunner):
-        raise InputError(NO_TOKENIZER)
-    progress(f"Measuring {method.name}")
+        raise no_tokenizer()
+    note(f"Measuring {method.name}")
     figures = method.measure(
         Run(
             model=subject.runner,
@@ -166,7 +165,7 @@ def _measure(
             tokenizer=tokenizer,
             options=options,
             prepared=prepared,
-            progress=progress,
+            progress=status,
         )
     )
     if not isinstance(figures, Mapping):

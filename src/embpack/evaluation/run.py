@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option
 from embpack.evaluation.options import Options
 
 BLOCK = 256  # tokens whose logits are held at once
@@ -72,7 +72,7 @@ class Run:
         if len(ids) > self.max_seq_len:
             raise InputError(
                 f"the prompt has {len(ids)} tokens{' with its chat template' if self.chats else ''}"
-                f", more than the {self.max_seq_len} that fit (--max-seq-len)"
+                f", more than the {self.max_seq_len} that fit ({option('max_seq_len')})"
             )
         return torch.tensor(ids)
 

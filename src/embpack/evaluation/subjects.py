@@ -2,32 +2,21 @@
 
 from dataclasses import replace
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from embpack.errors import InputError, InputTypeError, MissingFileError
+from embpack.errors import InputError, InputTypeError, MissingFileError, option
 from embpack.evaluation.options import Options
 from embpack.evaluation.runners import Runner, Subject
-from embpack.evaluation.runners.causal import CausalRunner, PlainRunner
-from embpack.evaluation.runners.encoders import (
-    EncoderRunner,
-    MaskedRunner,
-    SentenceRunner,
-    Seq2SeqRunner,
-)
-from embpack.evaluation.runners.files import is_exported, open_exported
-from embpack.integrations.opening import model_kind, open_model, open_source, open_tokenizer
-from embpack.integrations.sentence_transformers import is_sentence_transformer
+from embpack.evaluation.runners.files import open_exported
+from embpack.integrations.kinds import kind_of
+from embpack.integrations.opening import Export, StoredModel, open_model, open_named, open_tokenizer
 from embpack.model.twins import Caster
 from embpack.texts import FilePath
 
 Model = nn.Module | Runner | FilePath
-
-NO_TOKENIZER = "the model has no tokenizer to turn text into ids: pass tokenizer= or --tokenizer"
-_ENCODERS = {"masked": MaskedRunner, "encoder-decoder": Seq2SeqRunner, "encoder": EncoderRunner}
 
 
 def open_subjects(
@@ -52,20 +41,18 @@ def open_subjects(
 def open_origin(subject: Subject, dtype: torch.dtype | None) -> nn.Module:
     """The float model that a folder or an exported file was made from."""
     try:
-        if subject.opened is not None:
-            return open_source(subject.opened, dtype=dtype)
-        opened = open_model(str(subject.source), dtype=dtype)
-        return open_source(opened, dtype=dtype) if opened.packed else opened.model
+        return (subject.stored or open_model(str(subject.source), dtype=dtype)).float_model(dtype)
     except (OSError, ValueError) as error:
         raise MissingFileError(
             f"cannot open {subject.source}, which the model was made from ({error}); "
-            "name the float model with --reference"
+            f"name the float model with {option('reference')}"
         ) from error
 
 
 def open_as_stored(name: FilePath) -> nn.Module | None:
     """The module in the type that it is stored in, to count its bytes. None for an export."""
-    return None if is_exported(Path(name)) else open_model(name).model
+    opened = open_named(name)
+    return opened.model if isinstance(opened, StoredModel) else None
 
 
 def _open(model: Model, tokenizer: Any, options: Options, caster: Caster) -> Subject:
@@ -73,16 +60,22 @@ def _open(model: Model, tokenizer: Any, options: Options, caster: Caster) -> Sub
         return Subject(model, tokenizer)
     if isinstance(model, nn.Module):
         tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
-        return Subject(runner_for(caster.ready(model), tokenizer, options), tokenizer)
+        return _of_module(caster.ready(model), tokenizer, options)
     if not isinstance(model, str | PathLike):
         raise InputTypeError(f"a model is a module, a runner or a path, got {type(model).__name__}")
-    if is_exported(Path(model)):
-        subject = _limited(open_exported(Path(model)), options.max_seq_len)
+    if isinstance(opened := open_named(model), Export):
+        subject = _limited(open_exported(opened.path), options.max_seq_len)
         return replace(subject, tokenizer=tokenizer) if subject.tokenizer is None else subject
-    opened = open_model(model, dtype=options.torch_dtype)
-    tokenizer = tokenizer if opened.tokenizer is None else opened.tokenizer
-    source = opened.source if opened.packed else None
-    return Subject(runner_for(opened.model, tokenizer, options), tokenizer, source, opened)
+    stored = open_model(model, dtype=options.torch_dtype)
+    tokenizer = tokenizer if stored.tokenizer is None else stored.tokenizer
+    subject = _of_module(stored.model, tokenizer, options)
+    return replace(subject, source=stored.source if stored.is_quantized else None, stored=stored)
+
+
+def _of_module(model: nn.Module, tokenizer: Any, options: Options) -> Subject:
+    kind = kind_of(model, tokenizer)
+    runner = kind.runner(mode=options.model_mode, max_seq_len=options.max_seq_len)
+    return Subject(runner, tokenizer, kind=kind)
 
 
 def _limited(subject: Subject, max_seq_len: int | None) -> Subject:
@@ -92,18 +85,3 @@ def _limited(subject: Subject, max_seq_len: int | None) -> Subject:
             raise InputError(f"max_seq_len {max_seq_len} exceeds the file's KV cache of {size}")
         subject.runner.max_seq_len = max_seq_len  # type: ignore[union-attr]
     return subject
-
-
-def runner_for(model: nn.Module, tokenizer: Any, options: Options) -> Runner:
-    if is_sentence_transformer(model):
-        return SentenceRunner(model)
-    if not hasattr(model, "get_input_embeddings"):
-        if options.model_mode == "kv":
-            raise InputError(f"{type(model).__name__} has no KV cache that model_mode kv could use")
-        return PlainRunner(model, max_seq_len=options.max_seq_len)
-    kind = model_kind(model)
-    if kind == "causal":
-        return CausalRunner(model, mode=options.model_mode, max_seq_len=options.max_seq_len)
-    if tokenizer is None:
-        raise InputError(NO_TOKENIZER)
-    return _ENCODERS[kind](model, tokenizer, max_seq_len=options.max_seq_len)

@@ -18,7 +18,8 @@ from embpack.exporters.refusal import require_supported
 from embpack.exporters.wrappers import ByKeyword, is_sentence_model, without_cache
 from embpack.formats.packed import check_count
 from embpack.integrations.folders import own_tokenizer
-from embpack.integrations.opening import model_kind, source_of
+from embpack.integrations.kinds import kind_of
+from embpack.integrations.opening import source_of
 from embpack.integrations.transformers.structure import is_transformers_model
 from embpack.nn.swap import packed_tables
 from embpack.tables import Table
@@ -68,7 +69,7 @@ def _kind(model: Any) -> Kind:
         return "encoder"
     if not is_transformers_model(model) or model.config.is_encoder_decoder:
         return "module"
-    return "causal" if model_kind(model) == "causal" else "encoder"
+    return "causal" if kind_of(model).name == "causal" else "encoder"
 
 
 def _with_inputs(job: ExportJob, inputs: Any) -> ExportJob:

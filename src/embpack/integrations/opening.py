@@ -1,61 +1,141 @@
-"""Opens whatever the command line calls MODEL: a hub name, a folder or a checkpoint file."""
+"""Turns what a user names into an object, for every verb and command. Weights load on first use."""
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from embpack.errors import InputError, MissingFileError
+from embpack import storage
+from embpack.errors import InputError, MissingFileError, option
 from embpack.integrations import llama2c
-from embpack.integrations.sentence_transformers import (
-    holds_sentence_transformer,
-    load_sentence_transformer,
-)
+from embpack.integrations.kinds import KINDS
 from embpack.integrations.transformers import hub
-from embpack.integrations.transformers.structure import ModelKind, model_kind, outermost_models
+from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn.swap import packed_tables
+from embpack.streaming.sources import is_source
 from embpack.texts import FilePath
 
-__all__ = ["OpenedModel", "model_kind", "open_model", "open_source", "open_tokenizer", "source_of"]
+EXPORT_SUFFIXES = (".onnx", ".pte", ".gguf", ".circle")
 
 
-@dataclass(frozen=True, kw_only=True)
-class OpenedModel:
-    model: Any  # a transformers or sentence-transformers model, in eval mode
-    tokenizer: Any  # None if it has none
-    kind: ModelKind
-    source: str | None  # the float model that a packed one was made from; else its own name
-    packed: bool
+@dataclass(frozen=True)
+class Export:
+    """A file for another runtime."""
+
+    path: Path
 
 
-def _origin(model: Any) -> Any:
-    configs = (
-        getattr(inner.config, "quantization_config", None) for inner in outermost_models(model)
-    )
-    return next((config for config in configs if hasattr(config, "source")), None)
+@dataclass(frozen=True)
+class TensorFile:
+    """Tables, float matrices or a module's state, with no model's code to go with them."""
+
+    path: Path
 
 
-def source_of(model: Any) -> str | None:
-    """The name of the float model that this one is, or was made from."""
-    if (origin := _origin(model)) is not None:
-        return origin.source
-    return next((inner.name_or_path or None for inner in outermost_models(model)), None)
+@dataclass(kw_only=True)
+class StoredModel:
+    """A float or quantized model in a folder, on the hub or in a llama2.c checkpoint."""
+
+    name: str
+    dtype: torch.dtype | None = None  # None keeps the stored one
+    tokenizer_name: FilePath | None = None  # of another tokenizer than its own
+    params: FilePath | None = None  # a Meta-style checkpoint's params.json
+    revision: str | None = None
+
+    @cached_property
+    def model(self) -> Any:
+        """In eval mode, and in the class that saved it."""
+        if not llama2c.is_checkpoint(self.name):
+            kind = next(kind for kind in KINDS if kind.holds(self.name, self.revision))
+            return kind.load(self.name, self.dtype, self.revision)
+        model = llama2c.load_checkpoint(self.name, params=self.params)
+        model.name_or_path = str(Path(self.name).resolve())
+        model.checkpoint_params = self.params and str(Path(self.params).resolve())
+        return model if self.dtype is None else model.to(self.dtype)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """None if it has none."""
+        if self.tokenizer_name is not None:
+            return open_tokenizer(self.tokenizer_name)
+        if llama2c.is_checkpoint(self.name):
+            return None
+        carried = getattr(self.model, "tokenizer", None)
+        return carried or hub.load_tokenizer(self.name, revision=self.revision)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(packed_tables(self.model))
+
+    @property
+    def source(self) -> str | None:
+        """The name of the float model that it is, or was made from."""
+        return source_of(self.model) if self.is_quantized else self.name
+
+    def outline(self) -> Any:
+        """The model, but with no weights where they would have to be downloaded."""
+        is_remote = not Path(self.name).exists() and not llama2c.is_checkpoint(self.name)
+        return (hub.float_skeleton(self.name) if is_remote else None) or self.model
+
+    def float_model(self, dtype: torch.dtype | None = None) -> Any:
+        """The model itself if it is float, or else the one that it was made from, in `dtype`."""
+        if not self.is_quantized:
+            return self.model
+        if self.source is None:
+            raise InputError("this model does not record the float model that it was made from")
+        record = _origin(self.model)
+        return StoredModel(
+            name=self.source,
+            dtype=dtype,
+            params=getattr(record, "source_params", None),
+            revision=getattr(record, "source_revision", None),
+        ).model
 
 
-def load_model(name: FilePath, *, dtype: torch.dtype | None = None) -> Any:
-    """A folder's or a hub name's model, in the class that saved it."""
-    name = os.fspath(name)
-    load = load_sentence_transformer if holds_sentence_transformer(name) else hub.load_model
-    return load(name, dtype)
+Opened = StoredModel | TensorFile | Export
 
 
-def _open_checkpoint(path: str, params: FilePath | None, dtype: torch.dtype | None) -> Any:
-    model = llama2c.load_checkpoint(path, params=params)
-    model.name_or_path = str(Path(path).resolve())
-    model.checkpoint_params = None if params is None else str(Path(params).resolve())
-    return model if dtype is None else model.to(dtype)
+def open_named(
+    name: FilePath,
+    *,
+    dtype: torch.dtype | None = None,
+    tokenizer: FilePath | None = None,
+    params: FilePath | None = None,
+) -> Opened:
+    """What a hub name, a folder or a file is. The keywords are for a model."""
+    path, name = Path(name), os.fspath(name)
+    if path.is_dir():
+        storage.settle(path)
+        is_model = any((path / file).exists() for file in ("config.json", "modules.json"))
+        for file in () if is_model else (storage.TABLES_FILE, storage.MODEL_FILE):
+            if (path / file).exists():
+                return TensorFile(path / file)
+    if is_source(path) or _is_safetensors(path):
+        return TensorFile(path)
+    if path.suffix.lower() in EXPORT_SUFFIXES and not path.is_dir():
+        if not path.exists():
+            raise MissingFileError(f"no such file: {path}")
+        return Export(path)
+    if not llama2c.is_checkpoint(name):
+        if path.is_file():
+            return TensorFile(path)  # whoever reads it says what it is instead
+        if params is not None:
+            raise InputError(
+                f"{option('params')} is for a .pt or .pth checkpoint, and {name} is not one"
+            )
+    return StoredModel(name=name, dtype=dtype, tokenizer_name=tokenizer, params=params)
+
+
+def open_model(name: FilePath, **options: Any) -> StoredModel:
+    """As `open_named`, where only a model will do."""
+    opened = open_named(name, **options)
+    if not isinstance(opened, StoredModel):
+        held = "is an export" if isinstance(opened, Export) else "is a file, or holds only tensors"
+        raise InputError(f"{name} {held}; a model is a folder with a config.json, or a hub name")
+    return opened
 
 
 def open_tokenizer(name: FilePath) -> Any:
@@ -66,42 +146,24 @@ def open_tokenizer(name: FilePath) -> Any:
     return tokenizer
 
 
-def open_model(
-    name: FilePath,
-    *,
-    dtype: torch.dtype | None = None,
-    tokenizer: FilePath | None = None,
-    params: FilePath | None = None,
-) -> OpenedModel:
-    """A float or quantized model with its tokenizer, in the type it is stored in or in `dtype`.
+def source_of(model: Any) -> str | None:
+    """The name of the float model that this one is, or was made from."""
+    if (origin := _origin(model)) is not None:
+        return origin.source
+    return next((inner.name_or_path or None for inner in outermost_models(model)), None)
 
-    `tokenizer` names another one. `params` is the params.json of a Meta-style checkpoint.
-    """
-    name = os.fspath(name)
-    is_checkpoint = llama2c.is_checkpoint(name)
-    if params is not None and not is_checkpoint:
-        raise InputError(f"--params is for a .pt or .pth checkpoint, and {name} is not one")
-    model = (
-        _open_checkpoint(name, params, dtype) if is_checkpoint else load_model(name, dtype=dtype)
+
+def _origin(model: Any) -> Any:
+    configs = (
+        getattr(inner.config, "quantization_config", None) for inner in outermost_models(model)
     )
-    if tokenizer is not None:
-        opened = open_tokenizer(tokenizer)
-    elif is_checkpoint:
-        opened = None
-    else:
-        opened = getattr(model, "tokenizer", None) or hub.load_tokenizer(name)
-    packed = bool(packed_tables(model))
-    source = source_of(model) if packed else name
-    return OpenedModel(
-        model=model, tokenizer=opened, kind=model_kind(model), source=source, packed=packed
-    )
+    return next((config for config in configs if hasattr(config, "source")), None)
 
 
-def open_source(opened: OpenedModel, *, dtype: torch.dtype | None = None) -> Any:
-    """The float model that a packed one was made from."""
-    if opened.source is None:
-        raise InputError("this model does not record the float model that it was made from")
-    if llama2c.is_checkpoint(opened.source):
-        params = getattr(_origin(opened.model), "source_params", None)
-        return _open_checkpoint(opened.source, params, dtype)
-    return load_model(opened.source, dtype=dtype)
+def _is_safetensors(path: Path) -> bool:
+    """`save` writes one under any name."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(10)
+    return start[8:] == b'{"' and int.from_bytes(start[:8], "little") < path.stat().st_size

@@ -2,16 +2,19 @@
 
 import json
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from embpack.errors import InputError
+from embpack.errors import Error, InputError
 from embpack.extras import require
 from embpack.integrations.transformers.hub import find_file, reading_weights_of
+from embpack.integrations.transformers.internals import load_with_classes
+from embpack.integrations.transformers.revisions import record_revision
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn import QuantizedModule
 
@@ -24,31 +27,44 @@ def is_sentence_transformer(model: object) -> bool:
     return isinstance(model, tuple(getattr(package, n) for n in _CLASSES if hasattr(package, n)))
 
 
-def holds_sentence_transformer(name: str) -> bool:
-    return find_file(name, "modules.json") is not None
+def holds_sentence_transformer(name: str, revision: str | None = None) -> bool:
+    return find_file(name, "modules.json", revision=revision) is not None
 
 
-def _read_json(name: str, file: str, kind: type) -> Any:
-    path = find_file(name, file)
+def _read_json(name: str, file: str, kind: type, revision: str | None) -> Any:
+    path = find_file(name, file, revision=revision)
     try:
         return kind(json.loads(path.read_bytes()) if path else ())
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
 
 
-def load_sentence_transformer(name: str, dtype: torch.dtype | None = None) -> Any:
+@contextmanager
+def _reading_settings_of(name: str) -> Iterator[None]:
+    """Each module's settings go to its constructor as they are, whatever they hold."""
+    try:
+        yield
+    except (TypeError, KeyError, IndexError) as error:
+        if isinstance(error, Error):
+            raise
+        raise InputError(f"sentence-transformers cannot read {name}: {error!r}") from error
+
+
+def load_sentence_transformer(name: str, dtype: torch.dtype | None, revision: str | None) -> Any:
     package = require("sentence_transformers", "sentence-transformers")
-    saved = _read_json(name, "config_sentence_transformers.json", dict).get("model_type")
+    saved = _read_json(name, "config_sentence_transformers.json", dict, revision).get("model_type")
     model_class = getattr(package, saved if saved in _CLASSES else _CLASSES[0])
-    with reading_weights_of(name):
-        if _STATIC_CLASS in json.dumps(_read_json(name, "modules.json", list)):
+    with reading_weights_of(name), _reading_settings_of(name):
+        if _STATIC_CLASS in json.dumps(_read_json(name, "modules.json", list, revision)):
             from embpack.integrations.static_embedding import QuantizedStaticEmbedding
 
             # Naming our class spares trust_remote_code, which would run the folder's own code.
             classes = {_STATIC_CLASS: QuantizedStaticEmbedding}
-            model = model_class._load_with_module_classes(name, classes, device="cpu")
+            model = load_with_classes(model_class, name, classes, device="cpu", revision=revision)
         else:
-            model = model_class(name, device="cpu", trust_remote_code=False)
+            model = model_class(name, device="cpu", revision=revision, trust_remote_code=False)
+    for inner in outermost_models(model):
+        record_revision(inner, find_file(name, "modules.json", revision=revision))
     return model.eval() if dtype is None else model.eval().to(dtype)
 
 

@@ -1,20 +1,8 @@
-"""Finds a model's tables and their ties, plans, fits, swaps and reports."""
+"""The one path through a model: find, plan, calibrate, fit, swap, report."""
 
-from embpack.model.adapters import SELECTORS
-from embpack.model.finding import Group, find_groups
-from embpack.model.fitting import Progress, fit_plan
-from embpack.model.planning import Plan, PlannedTable, plan_tables
+from embpack.model.kind import Kind
+from embpack.model.pipeline import Quantization
 from embpack.model.report import Report, model_bytes
+from embpack.model.request import Request
 
-__all__ = [
-    "SELECTORS",
-    "Group",
-    "Plan",
-    "PlannedTable",
-    "Progress",
-    "Report",
-    "find_groups",
-    "fit_plan",
-    "model_bytes",
-    "plan_tables",
-]
+__all__ = ["Kind", "Quantization", "Report", "Request", "model_bytes"]

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from embpack.formats import Format
-from embpack.model.adapters import SELECTORS
 from embpack.nn import QuantizedModule, float_matrix, module_kind, pack_module
 from embpack.nn.conversion import ModuleKind, has_own_forward, obstacle_to_packing
 from embpack.tables import PackedTable
@@ -18,7 +17,7 @@ LEAST_WEIGHTS = 4096
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Group:
+class SharedWeight:
     """One weight and every module that could run on it as a table. Lookups come before heads."""
 
     names: tuple[str, ...]
@@ -62,7 +61,7 @@ def _weight_identity(module: nn.Module) -> Hashable:
     return id(module) if weight is None else _identity(weight)
 
 
-def find_groups(model: nn.Module) -> list[Group]:
+def find_weights(model: nn.Module) -> list[SharedWeight]:
     """Every Embedding, EmbeddingBag and Linear, float or quantized, grouped by weight."""
     users: dict[Hashable, list[tuple[str, nn.Module]]] = {}
     others: dict[Hashable, list[str]] = {}
@@ -73,48 +72,37 @@ def find_groups(model: nn.Module) -> list[Group]:
         for key, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and not (kind and key == "weight"):
                 others.setdefault(_identity(tensor), []).append(f"{name}.{key}".lstrip("."))
-    groups = []
+    weights = []
     for identity, found in users.items():
         names, modules = zip(
             *sorted(found, key=lambda user: module_kind(user[1]) == "linear"), strict=True
         )
-        shared = tuple(others.get(identity, ()))
-        groups.append(Group(names=names, modules=modules, other_users=shared))
-    return groups
+        elsewhere = tuple(others.get(identity, ()))
+        weights.append(SharedWeight(names=names, modules=modules, other_users=elsewhere))
+    return weights
 
 
-def default_choices(model: nn.Module) -> dict[nn.Module, bool]:
-    """For each module inside a model that an integration knows: is it quantized by default?"""
-    choices: dict[nn.Module, bool] = {}
-    for module in model.modules():
-        for select in SELECTORS:
-            if (selected := select(module)) is not None:
-                choices = dict.fromkeys(module.modules(), False) | choices
-                choices |= dict.fromkeys(selected, True)
-    return choices
-
-
-def why_not_by_default(group: Group, choices: dict[nn.Module, bool]) -> str | None:
-    known = [choices[module] for module in group.modules if module in choices]
+def why_not_by_default(shared: SharedWeight, token_tables: dict[nn.Module, bool]) -> str | None:
+    known = [token_tables[module] for module in shared.modules if module in token_tables]
     if known:
         return None if any(known) else "not a token table"
-    if not group.is_looked_up:
+    if not shared.is_looked_up:
         return "a Linear that is tied to no table"
-    weight = group.modules[0]._parameters.get("weight")
+    weight = shared.modules[0]._parameters.get("weight")
     if weight is not None and weight.numel() < LEAST_WEIGHTS:
         return f"fewer than {LEAST_WEIGHTS:,} weights"
     return None
 
 
-def obstacle(group: Group) -> str | None:
+def obstacle(shared: SharedWeight) -> str | None:
     """Why this weight cannot become a table, if it cannot."""
-    if group.is_quantized:
+    if shared.is_quantized:
         return "already quantized"
-    if reason := next(filter(None, map(obstacle_to_packing, group.modules)), None):
+    if reason := next(filter(None, map(obstacle_to_packing, shared.modules)), None):
         return reason
-    if group.other_users:
-        return f"{group.other_users[0]} is the same tensor, and would keep the float copy"
-    if any(float_matrix(module).stride() != group.weight.stride() for module in group.modules):
+    if shared.other_users:
+        return f"{shared.other_users[0]} is the same tensor, and would keep the float copy"
+    if any(float_matrix(module).stride() != shared.weight.stride() for module in shared.modules):
         return "its modules read it in different orientations"
     return None
 
@@ -150,9 +138,9 @@ def _try_forward(module: nn.Module) -> None:
         forward(*(operand.clone() for _ in range(max(1, len(required)))))
 
 
-def forward_obstacle(group: Group) -> str | None:
+def forward_obstacle(shared: SharedWeight) -> str | None:
     """Why a subclass's own `forward` would not work on a table, if it would not."""
-    for module in filter(has_own_forward, dict.fromkeys(group.modules)):
+    for module in filter(has_own_forward, dict.fromkeys(shared.modules)):
         forward = f"{type(module).__name__}.forward"
         try:
             _try_forward(module)

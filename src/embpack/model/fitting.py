@@ -1,82 +1,99 @@
-"""Fits the tables of a plan, without touching the model."""
+"""Fits a plan's weights, without touching the model: tables, then the Linears as they run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from embpack.formats import AdaptiveFormat, dtype_name
-from embpack.model.planning import Plan, PlannedTable, naming
-from embpack.model.report import QuantizedEntry, Report
-from embpack.quantizers import Settings, Statistics, fit
-from embpack.quantizers.allocation import BudgetError
-from embpack.tables import Table
+from embpack import progress
+from embpack.errors import naming
+from embpack.model.drift import LayerInputs, as_rows
+from embpack.model.folding import Folding
+from embpack.model.intercept import Call
+from embpack.model.kind import Kind
+from embpack.model.replay import Arrival, Stop, replay
+from embpack.model.running import running
+from embpack.model.weights import WeightFit
 
-Progress = Callable[[str], None]
+FITTING = "Fitting"
 
-# In a small or narrow table the transform, the map and the scales eat the default budget.
-LEAST_CODE_BITS = 2.5
-
-
-def _code_bits(fmt: AdaptiveFormat) -> float:
-    stored = {bits: rows for bits, rows in fmt.tiers.items() if bits}
-    return sum(bits * rows for bits, rows in stored.items()) / max(sum(stored.values()), 1)
-
-
-def _scale_notes(table: Table, settings: Settings) -> list[str]:
-    usual = torch.float16
-    if not settings.wants_adaptive:
-        usual = settings.packed_format(table.width).scale_dtype
-    if settings.scale_dtype is not None or table.format.scale_dtype == usual:
-        return []
-    wider = dtype_name(table.format.scale_dtype)
-    return [f"{wider} scales, since some rows are too large or too small for {dtype_name(usual)}"]
+# From this width on, a weight's error is too small to be worth undoing in later layers.
+_NEGLIGIBLE_BITS = 8
 
 
-def _fit(item: PlannedTable, statistics: Statistics) -> tuple[Table, list[str]]:
-    if item.importance is not None:
-        statistics = replace(statistics, importance=item.importance)
-    try:
-        table = fit(item.weight, item.settings, statistics)
-        fmt = table.format
-        starved = isinstance(fmt, AdaptiveFormat) and _code_bits(fmt) < LEAST_CODE_BITS
-        if item.fallback is None or item.settings.tiers or not starved:
-            return table, _scale_notes(table, item.settings)
-    except BudgetError:
-        if item.fallback is None:
-            raise
-    table = fit(item.weight, item.fallback, statistics)
-    note = f"too small for the default budget of {item.settings.budget}, so packed instead"
-    return table, [note, *_scale_notes(table, item.fallback)]
+def _inputs(arrivals: list[Arrival]) -> list[Tensor]:
+    return [arrival.padding.drop(arrival.x) for arrival in arrivals]
 
 
-def fit_plan(
-    plan: Plan, statistics: Mapping[str, Statistics], *, progress: Progress | None = None
-) -> tuple[dict[str, Table], Report]:
-    """The tables for `swap_tables`, and the report. `statistics` go by a table's first name."""
-    tables: dict[str, Table] = {}
-    entries = []
-    for item in plan.items:
-        rows, width = item.weight.shape
-        if progress:
-            progress(f"Fitting {item.name} ({rows:,} x {width:,})")
-        with naming(item):
-            table, notes = _fit(item, statistics.get(item.names[0]) or Statistics())
-        tables |= dict.fromkeys(item.names, table)
-        entries.append(
-            QuantizedEntry(
-                names=item.names,
-                shape=(rows, width),
-                format=table.format,
-                bytes_before=item.weight.nbytes,
-                bytes_after=table.nbytes,
-                notes=tuple(notes),
-            )
-        )
-    saved = sum(entry.bytes_before - entry.bytes_after for entry in entries)
-    return tables, Report(
-        tables=tuple(entries),
-        skipped=plan.skipped,
-        bytes_before=plan.model_bytes,
-        bytes_after=plan.model_bytes - saved,
+def _stream_drift(stop: Stop) -> Tensor | None:
+    exact, seen = (
+        [each.padding.drop(each.stream) for each in arrivals if each.stream is not None]
+        for arrivals in (stop.exact, stop.seen)
     )
+    return as_rows(exact).sub_(as_rows(seen)) if len(exact) == len(stop.seen) else None
+
+
+class Fitter:
+    """An interrupted fit goes on where it stopped."""
+
+    def __init__(self, kind: Kind, weights: Sequence[WeightFit]) -> None:
+        self._kind, self._weights = kind, weights
+        self._structure = kind.structure()
+        self.folding = Folding(self._structure.folds, weights)
+        self._sources: list[Tensor] = []
+        self._inputs: LayerInputs | None = None
+
+    def fit_all(self, calls: Sequence[Call]) -> None:
+        # A tied table goes before the body, which then learns to undo its error as an input.
+        for weight in self._weights:
+            if not weight.in_turn:
+                self._fit_alone(weight)
+        if calls:
+            self._fit_in_turns(calls)
+        for weight in self._weights:  # those that no recorded call reached
+            self._fit_alone(weight)
+
+    def _fit_in_turns(self, calls: Sequence[Call]) -> None:
+        narrow = any((weight.settings.bits or 0) < _NEGLIGIBLE_BITS for weight in self._weights)
+        stops = replay(self._weights, self._structure.streams, calls, with_exact=narrow)
+        try:
+            with running(self._kind.model), closing(stops):
+                for stop in stops:
+                    self._fit_in_turn(stop)
+        finally:
+            self._sources, self._inputs = [], None
+
+    def _fit_alone(self, weight: WeightFit) -> None:
+        if not weight.is_fitted:
+            if weight.is_table:
+                progress.note(f"Fitting {weight.name} ({weight.shape[0]:,} x {weight.shape[1]:,})")
+            with naming(weight.name):
+                self._fit(weight, None, None)
+
+    def _fit_in_turn(self, stop: Stop) -> None:
+        weight, seen, _ = stop
+        if seen[0].x.shape[-1] != weight.shape[1] or not any(map(Tensor.numel, _inputs(seen))):
+            return self._fit_alone(weight)
+        with naming(weight.name), torch.autocast(weight.matrix.device.type, enabled=False):
+            inputs = self._inputs_of(stop)
+            self._fit(weight, inputs.moment, inputs.corrected(weight.matrix, _stream_drift(stop)))
+
+    def _inputs_of(self, stop: Stop) -> LayerInputs:
+        """The last Linear's, if it was given the very same tensors."""
+        sources = [arrival.x for arrival in stop.seen]
+        if self._inputs is None or list(map(id, sources)) != list(map(id, self._sources)):
+            self._inputs, self._sources = None, sources  # frees the old before building the new
+            self._inputs = LayerInputs(_inputs(stop.seen), _inputs(stop.exact))
+        return self._inputs
+
+    def _fit(self, weight: WeightFit, moment: Tensor | None, goal: Tensor | None) -> None:
+        statistics = weight.statistics(self._kind.with_prior)
+        if (moment := statistics.moment if moment is None else moment) is not None:
+            self.folding.balance(weight, moment)
+            if (scales := weight.column_scales) is not None:
+                moment = moment / scales / scales[:, None]
+        weight.fit(replace(statistics, moment=moment), goal)
+        done = sum(weight.is_fitted for weight in self._weights)
+        progress.advance(FITTING, done, len(self._weights))

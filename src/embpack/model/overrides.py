@@ -1,52 +1,165 @@
-"""Which of the user's globs speaks for a table, and the settings that follow from it."""
+"""Matches the user's globs to modules, and reads the settings that come with them."""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import fields, replace
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import is_dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
-from embpack.errors import InputError, InputTypeError
-from embpack.model.finding import Group
-from embpack.quantizers import Settings
+import torch
+from torch import nn
 
-Overrides = Mapping[str, Mapping[str, Any] | None]
+from embpack.errors import InputError, InputTypeError, naming
+from embpack.formats import dtype_name
+from embpack.model.request import SETTINGS, Overrides
+from embpack.nn import module_kind
 
-_KEYWORDS = (*(field.name for field in fields(Settings)), "importance")
+FLOAT = "float"
+WEIGHT = "weight"
+# These four serve activations too. For a weight they are other names for four of the settings.
+OBSERVER_FIELDS = ("dtype", "symmetric", "granularity", "observer")
+_WEIGHT_FIELDS = (*SETTINGS, "importance")
 _PACKED, _ADAPTIVE = ("bits", "group_size", "grid"), ("budget", "tiers")
+_INTEGER = re.compile(r"u?int([2-9]|1[0-6])")
+_NAMES_SHOWN = 8
+
+Changes = dict[str, Any]
+Parts = Callable[[nn.Module], Collection[str]]  # "weight", and a module's quantized activations
 
 
-def matching(glob: str, groups: list[Group]) -> list[Group]:
-    """The weights that a glob names by any of their modules. Naming none is an error."""
-    if not isinstance(glob, str):
-        raise InputTypeError(f"a module-name glob is a string, got {glob!r}")
-    found = [g for g in groups if any(fnmatchcase(name, glob) or name == glob for name in g.names)]
-    if not found:
-        tables = [group.name for group in groups if group.is_looked_up]
+class Override(NamedTuple):
+    glob: str
+    module: nn.Module
+    part: str
+    changes: Changes
+    names_part: bool  # the glob matched "module.part", and not the module
+
+
+def bits_of(dtype: str | torch.dtype) -> int | str:
+    """The width of an integer type, or FLOAT."""
+    name = dtype_name(dtype) if isinstance(dtype, torch.dtype) else str(dtype)
+    if name != FLOAT and not _INTEGER.fullmatch(name):
         raise InputError(
-            f"{glob!r} matches no Embedding, EmbeddingBag or Linear; the model's tables are "
-            + (", ".join(tables[:8]) + ", ..." * (len(tables) > 8) or "none")
+            f'dtype must be "int2" to "int16", "uint2" to "uint16" or "float", got {name!r}'
         )
-    return found
+    return name if name == FLOAT else int(name.partition("int")[2])
+
+
+def as_settings(changes: Mapping[str, Any]) -> Changes:
+    """A weight's changes in `quantize`'s words. Its `bits` are FLOAT if it is to be left alone."""
+    dtype, symmetric, granularity, observer = map(changes.get, OBSERVER_FIELDS)
+    if not isinstance(symmetric, bool | None):
+        raise InputError(f"symmetric must be True or False, got {symmetric!r}")
+    if not (granularity in ("tensor", "channel", "row") or isinstance(granularity, int | None)):
+        raise InputError(
+            f'granularity must be "tensor", "channel" or a group size, got {granularity!r}'
+        )
+    named = {
+        "bits": None if dtype is None else bits_of(dtype),
+        "grid": None if symmetric is None else "symmetric" if symmetric else "zero_point",
+        "group_size": "row" if granularity == "channel" else granularity,
+        "method": observer,
+    }
+    own = {key: value for key, value in changes.items() if key not in OBSERVER_FIELDS}
+    return {key: value for key, value in named.items() if value is not None} | own
+
+
+def merged(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> Changes:
+    """Asking for one kind of table drops the other kind's settings."""
+    dropped: Changes = {}
+    for kind, other in ((_PACKED, _ADAPTIVE), (_ADAPTIVE, _PACKED)):
+        if any(stronger.get(key) is not None for key in kind):
+            dropped |= dict.fromkeys(other)
+    return {**weaker, **dropped, **stronger}
 
 
 def most_specific_last(globs: Iterable[str]) -> list[str]:
     return sorted(globs, key=lambda glob: len(re.sub(r"[*?]|\[.*?]", "", str(glob))))
 
 
-def overridden(settings: Settings, glob: str, changes: Mapping[str, Any]) -> Settings:
-    """`changes` on top of `settings`. Asking for one kind of table drops the other's settings."""
-    if not isinstance(changes, Mapping):
-        raise InputTypeError(
-            f"overrides[{glob!r}] must be a dict of settings or None, got {changes!r}"
+def by_module_name(matches: list[Override]) -> list[Override]:
+    """Of one glob's matches, those of whole modules if it has any."""
+    return [each for each in matches if not each.names_part] or matches
+
+
+def _fields(glob: str, value: Any) -> Changes:
+    if value is None:
+        return {"dtype": FLOAT}
+    if is_dataclass(value):  # a ptq.Spec
+        return {key: each for key, each in vars(value).items() if each is not None}
+    if not isinstance(value, Mapping):
+        raise InputTypeError(f"overrides[{glob!r}] must be a dict of settings or None: {value!r}")
+    return dict(value)
+
+
+class Matcher:
+    """A glob names modules, or single parts of them as in "lm_head.act_out"."""
+
+    def __init__(self, model: nn.Module, parts: Parts, unserved: Callable[[type], object]) -> None:
+        """`unserved` may raise a better error for a glob that names only a module of that type."""
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._parts, self._unserved = parts, unserved
+
+    def modules(self, glob: str) -> set[nn.Module]:
+        return {each.module for each in by_module_name(self._match(glob))}
+
+    def overrides(self, overrides: Overrides) -> list[Override]:
+        """One for each part that a glob reaches; the most specific globs come last."""
+        found = []
+        for glob in most_specific_last(overrides):
+            matches, shared = self._match(glob), _fields(glob, overrides[glob])
+            parts = {each.part for each in matches if not each.names_part}
+            own = {part: _fields(glob, shared.pop(part)) for part in parts & shared.keys()}
+            for key in set(shared).union(*own.values()) - {*OBSERVER_FIELDS, *_WEIGHT_FIELDS}:
+                raise InputError(
+                    f"overrides[{glob!r}] has no setting or observer {key!r}: the settings are "
+                    f"{', '.join(_WEIGHT_FIELDS + OBSERVER_FIELDS)}; a recipe's modules also "
+                    "have the observers weight, act_in and act_out"
+                )
+            for each in matches:
+                changes = _for_part(each, shared, own.get(each.part, {}))
+                found.append(each._replace(changes=changes))
+        return found
+
+    def _match(self, glob: str) -> list[Override]:
+        if not isinstance(glob, str):
+            raise InputTypeError(f"a module-name glob is a string, got {glob!r}")
+        found = [
+            Override(glob, module, part, {}, not whole)
+            for name, module in self._modules.items()
+            for whole in [fnmatchcase(name, glob) or name == glob]
+            for part in self._parts(module)
+            if whole or fnmatchcase(f"{name}.{part}".lstrip("."), glob)
+        ]
+        if not found:
+            raise self._no_match(glob)
+        return found
+
+    def _no_match(self, glob: str) -> InputError:
+        for name, module in self._modules.items():
+            if fnmatchcase(name, glob):
+                if any(map(self._parts, module.modules())):
+                    return InputError(f"{glob!r} names a container: write '{name}.*'")
+                self._unserved(type(module))
+        served = {name: module_kind(m) for name, m in self._modules.items() if self._parts(m)}
+        names = sorted(served, key=lambda name: served[name] == "linear")
+        shown = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+        return InputError(
+            f"{glob!r} matches no module or observer that can be quantized; "
+            f"the model has {shown or 'none'}"
         )
-    for key in changes.keys() - set(_KEYWORDS):
-        raise InputError(f"overrides[{glob!r}] has {key!r}; it takes {', '.join(_KEYWORDS)}")
-    given = {key: value for key, value in changes.items() if key != "importance"}
-    for kind, other in ((_PACKED, _ADAPTIVE), (_ADAPTIVE, _PACKED)):
-        if any(changes.get(key) is not None for key in kind):
-            given = dict.fromkeys(other) | given
-    try:
-        return replace(settings, **given)
-    except ValueError as error:
-        raise InputError(f"overrides[{glob!r}]: {error}") from None
+
+
+def _for_part(match: Override, shared: Changes, own: Changes) -> Changes:
+    if match.part == WEIGHT:
+        with naming(f"overrides[{match.glob!r}]"):
+            return merged(as_settings(shared), as_settings(own))
+    # Settings on a whole module are its weight's, but here an activation itself was named.
+    direct = shared | own if match.glob.endswith(match.part) else own
+    for key in direct.keys() & set(_WEIGHT_FIELDS):
+        raise InputError(
+            f"overrides[{match.glob!r}]: {key} is for a weight; an activation takes "
+            f"{', '.join(OBSERVER_FIELDS)}"
+        )
+    given = (shared | own).items()
+    return {key: value for key, value in given if key in OBSERVER_FIELDS and value is not None}

@@ -1,14 +1,19 @@
-"""What `quantize_model` did, and what it left alone."""
+"""What was quantized, and what was left alone."""
 
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
 from embpack.formats import AnyFormat
 from embpack.sizes import format_bytes
+
+T = TypeVar("T")
+
+_MOST_LISTED = 3  # of the weights that were skipped for one reason
 
 
 def model_bytes(model: nn.Module) -> int:
@@ -16,6 +21,10 @@ def model_bytes(model: nn.Module) -> int:
     tensors = chain(model.parameters(), model.buffers())
     places = {(t.device, t.data_ptr() or id(t)): t for t in tensors if not t.is_sparse}
     return sum(tensor.nbytes for tensor in places.values())
+
+
+def _change(before: int, after: int) -> str:
+    return f"{format_bytes(before)} -> {format_bytes(after)}"
 
 
 def _label(names: tuple[str, ...]) -> str:
@@ -38,7 +47,7 @@ class QuantizedEntry:
         return 8 * self.bytes_after / (self.shape[0] * self.shape[1])
 
     def __str__(self) -> str:
-        sizes = f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
+        sizes = _change(self.bytes_before, self.bytes_after)
         lines = [
             _label(self.names),
             f"{self.shape[0]:,} x {self.shape[1]:,}: {sizes}, "
@@ -66,6 +75,9 @@ class Report:
     skipped: tuple[SkippedEntry, ...]
     bytes_before: int
     bytes_after: int
+    layers: tuple[str, ...] = ()  # the first names of those `tables` that the text only sums up
+    recipe: str | None = None
+    activations: int = 0  # how many the recipe quantized
 
     def to_dict(self) -> dict[str, Any]:
         """The same facts in plain types, ready for JSON."""
@@ -78,8 +90,26 @@ class Report:
         return json.loads(json.dumps(fields))
 
     def __str__(self) -> str:
-        lines = [*map(str, self.tables), *(f"Skipped {entry}" for entry in self.skipped)]
-        sizes = f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
-        return "\n".join([*lines, f"Model: {sizes}"])
+        lines = [f"Recipe {self.recipe}"] if self.recipe else []
+        lines += [str(entry) for entry in self.tables if entry.names[0] not in self.layers]
+        for reason, left in _grouped(self.skipped, lambda entry: entry.reason).items():
+            if len(left) > _MOST_LISTED:
+                lines.append(f"Skipped {_label(left[0].names)} and {len(left) - 1} more: {reason}")
+            else:
+                lines += [f"Skipped {entry}" for entry in left]
+        layers = [entry for entry in self.tables if entry.names[0] in self.layers]
+        for fmt, alike in _grouped(layers, lambda entry: str(entry.format)).items():
+            before, after = sum(e.bytes_before for e in alike), sum(e.bytes_after for e in alike)
+            lines.append(f"{len(alike)} Linear layers: {_change(before, after)} ({fmt})")
+        if self.recipe:
+            lines.append(f"Activations: {f'{n} quantized' if (n := self.activations) else 'float'}")
+        return "\n".join([*lines, f"Model: {_change(self.bytes_before, self.bytes_after)}"])
 
     __repr__ = __str__
+
+
+def _grouped(entries: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
+    groups: dict[str, list[T]] = {}
+    for entry in entries:
+        groups.setdefault(key(entry), []).append(entry)
+    return groups

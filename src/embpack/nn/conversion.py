@@ -23,7 +23,7 @@ _CLASSES: dict[ModuleKind, tuple[type[nn.Module], type[QuantizedModule]]] = {
 OTHER_KINDS: dict[type[nn.Module], ModuleKind] = {}
 
 
-def _is_transposed_linear(module: nn.Module) -> bool:
+def is_transposed_linear(module: nn.Module) -> bool:
     """GPT-2's linear layer, which keeps its weight as `[inputs, outputs]`."""
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
@@ -33,7 +33,7 @@ def module_kind(module: nn.Module) -> ModuleKind | None:
     for kind, (float_class, _) in _CLASSES.items():
         if isinstance(module, float_class):
             return kind
-    if _is_transposed_linear(module):
+    if is_transposed_linear(module):
         return "linear"
     return next((kind for other, kind in OTHER_KINDS.items() if isinstance(module, other)), None)
 
@@ -41,7 +41,7 @@ def module_kind(module: nn.Module) -> ModuleKind | None:
 def float_matrix(module: nn.Module) -> Tensor:
     """A float module's weight as the `[rows, width]` matrix that a table would replace."""
     weight: Any = module.weight
-    return weight.detach().T if _is_transposed_linear(module) else weight.detach()
+    return weight.detach().T if is_transposed_linear(module) else weight.detach()
 
 
 def _blank(subclass: type) -> nn.Module:
@@ -113,7 +113,7 @@ def pack_module(module: nn.Module, table: Table) -> None:
     """
     check_packable(module, table)
     if not isinstance(module, QuantizedModule):
-        if _is_transposed_linear(module):
+        if is_transposed_linear(module):
             vars(module).update(out_features=table.rows, in_features=table.width)
         float_class: type = type(module)
         module.__class__ = _quantized_class(float_class)

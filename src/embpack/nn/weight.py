@@ -164,6 +164,14 @@ class PackedWeight:
             result = weight._run_kernel(func, name, first, args[2:], kwargs)
             if result is not None:
                 return result
+        if func is torch.addmm and len(args) == 3 and not kwargs:  # GPT-2's Conv1D
+            bias, x, weight = args
+            if (
+                isinstance(weight, PackedWeight)
+                and weight.transposed
+                and bias.shape == weight.shape[1:]
+            ):
+                return weight.table.linear(x, bias)
         is_in_place = name.endswith("_") and not name.endswith("__")
         if isinstance(first if is_in_place else kwargs.get("out"), PackedWeight):
             refuse_write()

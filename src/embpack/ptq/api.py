@@ -1,31 +1,39 @@
 """`prepare`, the changes of mode, and `convert`."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from torch import nn
 
-from embpack.errors import InputError, InputTypeError
-from embpack.formats.packed import check_count
+from embpack.errors import InputError
+from embpack.integrations.kinds import kind_of
+from embpack.model import Request
+from embpack.model.fitting import FITTING
+from embpack.model.request import DEFAULT_FIT_TOKENS, Overrides
 from embpack.nn.recipe_state import recipe_of
-from embpack.ptq.fitting import Progress
-from embpack.ptq.overrides import Overrides, match_overrides
-from embpack.ptq.planning import Planner
-from embpack.ptq.recording import DEFAULT_FIT_TOKENS, Recorder
-from embpack.ptq.session import Session
+from embpack.progress import Counts, listening
+from embpack.ptq.session import SESSION_ATTRIBUTE, Session
 from embpack.ptq.specs import Recipe, get_recipe
 from embpack.ptq.wrappers import MODES, Mode, Wrapper
-from embpack.quantizers import Settings
 
 M = TypeVar("M", bound=nn.Module)
-
-_SESSION = "_embpack_session"
+Progress = Callable[[int, int], None]  # weights fitted, of how many
 
 
 def session_of(model: nn.Module) -> Session:
-    if _SESSION not in vars(model):
+    if SESSION_ATTRIBUTE not in vars(model):
         done = "is converted already" if recipe_of(model) else "is not prepared: call prepare first"
         raise InputError(f"this {type(model).__name__} {done}")
-    return vars(model)[_SESSION]
+    return vars(model)[SESSION_ATTRIBUTE]
+
+
+def _counting(progress: Progress | None) -> AbstractContextManager[None]:
+    def count(task: str, done: int, total: int) -> None:
+        if progress and task == FITTING:
+            progress(done, total)
+
+    return listening(progress and Counts(count))
 
 
 def prepare(
@@ -40,34 +48,31 @@ def prepare(
 
     Args:
         recipe: "16a4w", "16a8w", "8a8w", "8da4w", "w4", "w8", or a `ptq.Recipe`.
-        overrides: By glob over the names of modules or of observers ("lm_head.act_out"), the
-            fields of a `ptq.Spec`, or None for float. A module's may also go by observer name.
+        overrides: By glob over the names of modules or of observers ("lm_head.act_out"), a dict of
+            settings, or None for float. The settings of all the globs that match are merged.
         fit_tokens: How many calibration tokens the Linears are fitted on, which bounds the fit's
             time and memory. Activation ranges see every token.
-        settings: Those of `quantize`, such as bits or budget, for the token table. Its `target`
-            and `seed` hold for every weight.
+        settings: Those of `quantize_model`. The likes of bits or budget are for the token table,
+            while `target` and `seed` hold for every weight. `calibration` is run at once.
     """
-    if not isinstance(model, nn.Module):
-        raise InputTypeError(f"prepare takes an nn.Module, got {type(model).__name__}")
-    if recipe_of(model) or any(_SESSION in vars(module) for module in model.modules()):
-        state = "converted" if recipe_of(model) else "prepared"
-        raise InputError(f"this {type(model).__name__} is {state} already")
-    check_count("fit_tokens", fit_tokens, 1, 2**31)
-    recipe = get_recipe(recipe)
-    table = Settings(**settings)
-    planner = Planner(model, recipe, table, match_overrides(model, overrides or {}))
-    if not (wrapped := planner.wrappers()):
-        reasons = "; ".join(f"{name}: {why}" for name, why in list(planner.skipped.items())[:3])
-        raise InputError(f"nothing is left to quantize ({reasons})")
-    session = Session(model, recipe.name, wrapped, Recorder(fit_tokens, table.seed))
-    session.skipped = planner.skipped
-    vars(model)[_SESSION] = session
+    kind = kind_of(model, settings.pop("tokenizer", None))
+    request = Request.of(
+        recipe=get_recipe(recipe), overrides=overrides, fit_tokens=fit_tokens, **settings
+    )
+    session = Session(kind, request)
+    session.open()
+    try:
+        if request.calibration is not None:
+            session.calibrate()
+    except BaseException:
+        session.close()
+        raise
     return model
 
 
 def wrappers_of(model: nn.Module) -> dict[str, Wrapper]:
     """A prepared model's wrappers by module name; empty for any other model."""
-    found = vars(model)[_SESSION].wrappers if _SESSION in vars(model) else []
+    found = session_of(model).wrappers if SESSION_ATTRIBUTE in vars(model) else []
     return {wrapper.name: wrapper for wrapper in found}
 
 
@@ -79,20 +84,24 @@ def set_mode(model: nn.Module, mode: Mode, *, progress: Progress | None = None) 
     """
     if mode not in MODES:
         raise InputError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
-    session_of(model).set_mode(mode, progress)
+    with _counting(progress):
+        session_of(model).set_mode(mode)
 
 
 def recalibrate(model: nn.Module) -> None:
     """Forget the activation ranges and calibrate again. Weights keep statistics and codes."""
+    set_mode(model, "calibrating")
     for wrapper in session_of(model).wrappers:
-        wrapper.mode, wrapper.tokens = "calibrating", 0
+        wrapper.tokens = 0
         for observer in wrapper.activations.values():
             observer.reset()
 
 
 def convert(model: M, *, progress: Progress | None = None) -> M:
-    """Replace a calibrated model's simulation by packed modules, in place. Returns the model."""
-    session = session_of(model)
-    session.convert(progress)
-    del vars(model)[_SESSION]
+    """Replace a calibrated model's simulation by quantized modules, in place.
+
+    Returns the model; `ptq.report_of(model)` then says what was done.
+    """
+    with _counting(progress):
+        session_of(model).convert()
     return model

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from embpack.formats import Format
-from embpack.formats.packing import Parts, pack_rows, per_column, unpack_rows
+from embpack.formats.packing import Parts, pack_rows, per_column
 from embpack.nn.activations import grid_for
 from embpack.ptq.specs import Spec
 from embpack.quantizers.survey import row_chunks
@@ -43,10 +43,3 @@ def fit_observed(weight: Tensor, spec: Spec, fmt: Format) -> PackedTable:
         parts = Parts(rows, scales[span], None, None if symmetric else zero_points[span])
         pieces.append(pack_rows(parts._replace(codes=nearest_codes(rows, parts, fmt)), fmt))
     return PackedTable(torch.cat(pieces).to(weight.device), fmt, dtype=weight.dtype)
-
-
-def divide_rows(table: PackedTable, divisors: Tensor) -> PackedTable:
-    """The same codes on a symmetric or zero-point grid, standing for each row over its divisor."""
-    parts = unpack_rows(table.data, table.format)
-    parts = parts._replace(scales=parts.scales.float() / divisors[:, None])
-    return table.with_data(pack_rows(parts, table.format))

@@ -1,128 +1,137 @@
-"""Decides each observer's settings: an override beats the recipe, which beats the wrapper."""
+"""A recipe's plan: an override beats the recipe, which beats the wrapper."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import replace
+from functools import reduce
 from itertools import product
-from typing import Any
 
 import torch
 from torch import nn
 
-from embpack.errors import InputError
-from embpack.model.finding import Group, default_choices, find_groups, obstacle
-from embpack.nn import float_matrix, module_kind
-from embpack.ptq.overrides import Override
+from embpack.errors import InputError, naming
+from embpack.model import finding
+from embpack.model.finding import SharedWeight
+from embpack.model.overrides import FLOAT, WEIGHT, Changes, as_settings, merged
+from embpack.model.planning import Plan, Planner, Wish, causes
+from embpack.ptq.observers import OBSERVERS, Observer
 from embpack.ptq.ranges import ActivationObserver
-from embpack.ptq.registry import wrapper_for
-from embpack.ptq.specs import FLOAT, Recipe, Spec
-from embpack.ptq.weights import WeightObserver, settings_for
-from embpack.ptq.wrappers import Wrapper
+from embpack.ptq.specs import Spec
+from embpack.ptq.weights import WeightObserver
+from embpack.ptq.wrappers import Wrapper, find_wrapper, wrapper_for
 from embpack.quantizers import Settings
+from embpack.quantizers.settings import METHODS
 
 _XNNPACK_TARGET = "executorch"
 
 
-@dataclass
-class Planner:
-    model: nn.Module
-    recipe: Recipe
-    table_settings: Settings  # its target and seed hold for every weight
-    overrides: list[Override]
+class RecipePlanner(Planner):
+    """Every Linear is planned too, and the settings of all the globs that match are merged."""
 
-    def __post_init__(self) -> None:
-        self.skipped: dict[str, str] = {}  # why a weight is left as it is
-        self._names = {module: name for name, module in self.model.named_modules()}
-        self._choices = default_choices(self.model)
+    def parts(self, module: nn.Module) -> Collection[str]:
+        return getattr(find_wrapper(type(module)), "defaults", ())
 
-    def wrappers(self) -> list[Wrapper]:
-        """In the model's order, and not yet installed."""
-        if not (groups := find_groups(self.model)):
-            wrapper_for(type(self.model))
+    def unserved(self, module_type: type) -> None:
+        wrapper_for(module_type)
+
+    def obstacle(self, shared: SharedWeight) -> str | None:
+        return finding.obstacle(shared)
+
+    def wishes(self) -> dict[SharedWeight, Wish]:
+        if not self.found:
+            self.unserved(type(self.model))
         if any(parameter.is_meta for parameter in self.model.parameters()):
             raise InputError("the model is on the meta device and holds no values: load it first")
-        weights: dict[nn.Module, WeightObserver | None] = {}
-        for group in groups:
-            weights |= dict.fromkeys(group.modules, self._weight(group))
+        only, skip = (
+            self.named_by({module for glob in globs for module in self.matcher.modules(glob)})
+            for globs in (self.request.only, self.request.skip)
+        )
+        self._left_out = [s for s in self.found if s in skip or s not in (only or self.found)]
+        return {shared: self._wish(shared) for shared in self.found}
+
+    def _asked(self, modules: Collection[nn.Module], part: str) -> Changes:
+        changes = (o.changes for o in self.overrides if o.part == part and o.module in modules)
+        return reduce(merged, changes, {})
+
+    def _wish(self, shared: SharedWeight) -> Wish:
+        asked = self._asked(shared.modules, WEIGHT)
+        width = asked.get("bits") or asked.get("budget")
+        if shared in self._left_out or (width or self.request.recipe.weight.dtype) == FLOAT:
+            return "left float as asked"
+        return (
+            asked
+            if width or self.is_table(shared) or "linear" in shared.kinds
+            else "not a token table"
+        )
+
+    def settle(self, shared: SharedWeight, changes: Changes) -> WeightObserver:
+        """What was asked for is kept; the choices of recipe and wrapper yield to the target."""
+        table, is_table = self.request.settings, self.is_table(shared)
+        base = table if is_table else Settings(target=table.target, seed=table.seed)
+        asked = {
+            key: value for key, value in merged(vars(base), changes).items() if value is not None
+        }
+        # A tied head's defaults win, since NPUs multiply only symmetric weights.
+        defaults = wrapper_for(type(shared.modules[-1])).defaults[WEIGHT]
+        usual = as_settings(vars(self.request.recipe.weight.over(defaults)))
+        ranges = Spec(observer=asked.pop("method", usual.pop("method", "calibrated")))
+        ranges.require("observer", *dict.fromkeys([*METHODS, *OBSERVERS]), Observer)
+        if ranges.observer in ("minmax", "search"):
+            asked["method"] = ranges.observer
+        if asked.keys() & {"budget", "tiers"}:
+            settings = self._for_runtime(Settings(**asked))[0]
+            return WeightObserver(shared, settings, is_table=is_table, ranges=None)
+        errors = []
+        wanted = usual | asked
+        for place, group_size, grid in product(
+            (0, -1),
+            [wanted.get("group_size")] + ["row", 32] * ("group_size" not in asked),
+            [wanted.get("grid")] + [None] * ("grid" not in asked),
+        ):
+            layout = {"group_size": "row" if group_size == "tensor" else group_size, "grid": grid}
+            settings = self._for_runtime(Settings(**wanted | layout))[place]
+            try:
+                settings.packed_format(shared.weight.shape[1])
+            except InputError as error:
+                errors.append(error)
+                continue
+            observed = group_size == "tensor" or ranges.observer not in METHODS
+            spec = replace(ranges, granularity=group_size) if observed else None
+            return WeightObserver(shared, settings, is_table=is_table, ranges=spec)
+        raise errors[0]
+
+    def _for_runtime(self, settings: Settings) -> list[Settings]:
+        """The settings as the recipe's runtime would have them, and then as they are."""
+        if not self.request.recipe.for_xnnpack or settings.target not in (None, _XNNPACK_TARGET):
+            return [settings]
+        dtype = settings.scale_dtype or (None if settings.wants_adaptive else torch.bfloat16)
+        return [replace(settings, target=_XNNPACK_TARGET, scale_dtype=dtype), settings]
+
+    def require_work(self, plan: Plan) -> None:
+        if not self.wrappers(plan):
+            raise InputError(f"nothing is left to quantize ({causes(plan)})")
+
+    def wrappers(self, plan: Plan) -> list[Wrapper]:
+        """In the model's order, and not yet installed."""
+        weights = {m: w for w in plan.weights if isinstance(w, WeightObserver) for m in w.modules}
+        served = {
+            m for shared in self.found if shared not in self._left_out for m in shared.modules
+        }
         wrappers = [
-            wrapper_for(type(module))(name, module, weights[module], self._activations(module))
-            for module, name in self._names.items()
-            if module in weights
+            wrapper_for(type(module))(
+                name, module, weights.get(module), self._activations(name, module)
+            )
+            for name, module in self.model.named_modules()
+            if module in served
         ]
         return [wrapper for wrapper in wrappers if wrapper.observers]
 
-    def _asked(self, modules: Iterable[nn.Module], observer: str) -> Spec:
-        spec = Spec()
-        for override in self.overrides:
-            if override.observer == observer and override.module in modules:
-                spec = override.spec.over(spec)
-        return spec
-
-    def _activations(self, module: nn.Module) -> dict[str, ActivationObserver]:
+    def _activations(self, name: str, module: nn.Module) -> dict[str, ActivationObserver]:
         observers = {}
         for place, default in wrapper_for(type(module)).defaults.items():
-            if place == "weight":
-                continue
-            spec = self._asked([module], place).over(getattr(self.recipe, place)).over(default)
-            try:
-                if spec.dtype != FLOAT:
-                    observers[place] = ActivationObserver(spec)
-            except ValueError as error:
-                raise InputError(f"{self._names[module]}.{place}: {error}") from None
+            if place != WEIGHT:
+                with naming(f"{name}.{place}"):
+                    asked = Spec(**self._asked([module], place))
+                    spec = asked.over(getattr(self.request.recipe, place)).over(default)
+                    if spec.dtype != FLOAT:
+                        observers[place] = ActivationObserver(spec)
         return observers
-
-    def _weight(self, group: Group) -> WeightObserver | None:
-        tied = list(dict.fromkeys(group.modules))
-        linears = [module for module in tied if module_kind(module) == "linear"]
-        is_table = any(self._choices.get(module, group.is_looked_up) for module in tied)
-        asked, reason = self._asked(tied, "weight"), obstacle(group)
-        if (asked.dtype or self.recipe.weight.dtype) == FLOAT:
-            reason = "left float as asked"
-        elif not (reason or is_table or linears or asked.dtype):
-            reason = "not a token table"
-        if reason:
-            self.skipped[group.name] = reason
-            return None
-        try:
-            # A tied head's defaults win, since NPUs multiply only symmetric weights.
-            return self._settle(list(dict.fromkeys(linears + tied)), asked, is_table)
-        except ValueError as error:
-            raise InputError(f"{group.name}.weight: {error}") from None
-
-    def _base(self, asked: Spec, is_table: bool) -> Settings:
-        """The table settings that the overrides leave standing."""
-        base = self.table_settings
-        if not is_table:
-            return Settings(target=base.target, seed=base.seed)
-        if replace(asked, observer=None) != Spec():
-            base = replace(base, budget=None, tiers=None)
-        return base if asked.symmetric is None else replace(base, grid=None)
-
-    def _settle(self, modules: list[Any], asked: Spec, is_table: bool) -> WeightObserver:
-        """What was asked for is kept; the recipe's and wrapper's choices yield to the target."""
-        wrapper, base = wrapper_for(type(modules[0])), self._base(asked, is_table)
-        dtype = None if base.bits is None else f"int{base.bits}"
-        asked = asked.over(Spec(dtype=dtype, granularity=base.group_size, observer=base.method))
-        wanted = asked.over(self.recipe.weight).over(wrapper.defaults["weight"])
-        if base.wants_adaptive:
-            return WeightObserver(modules, wanted, self._bases(base)[0], wrapper.transposed)
-        errors = []
-        for settings, granularity, symmetric in product(
-            self._bases(base),
-            [wanted.granularity] + (["channel", 32] if asked.granularity is None else []),
-            [wanted.symmetric] + ([None] if asked.symmetric is None else []),
-        ):
-            spec = replace(wanted, granularity=granularity, symmetric=symmetric)
-            settings = settings_for(spec, settings)
-            try:
-                settings.packed_format(float_matrix(modules[0]).shape[1])
-            except ValueError as error:
-                errors.append(error)
-            else:
-                return WeightObserver(modules, spec, settings, wrapper.transposed)
-        raise errors[0]
-
-    def _bases(self, base: Settings) -> list[Settings]:
-        if not self.recipe.for_xnnpack or base.target not in (None, _XNNPACK_TARGET):
-            return [base]
-        scale_dtype = base.scale_dtype or (None if base.wants_adaptive else torch.bfloat16)
-        return [replace(base, target=_XNNPACK_TARGET, scale_dtype=scale_dtype), base]

@@ -1,95 +1,112 @@
-"""The state of a prepared model, from `prepare` to `convert`."""
+"""A recipe on the one path: its wrappers stay on the model from `prepare` to `convert`."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor
 
 from embpack.errors import InputError
-from embpack.integrations.adopting import adopt_tables
-from embpack.model.structure import Call, structure_of
+from embpack.model import Kind, Quantization, Report, Request
+from embpack.model.intercept import Call, Forward, entrances
+from embpack.model.running import unfused
 from embpack.nn.activations import attach
-from embpack.nn.recipe_state import RECIPE_ATTRIBUTE
-from embpack.nn.swap import swap_tables
-from embpack.ptq.fitting import Fitter, Progress, awaits_inputs
-from embpack.ptq.folding import Folder
-from embpack.ptq.patch import ForwardPatch
-from embpack.ptq.recording import Recorder
-from embpack.ptq.wrappers import Mode, Wrapper
+from embpack.nn.recipe_state import RECIPE_ATTRIBUTE, recipe_of
+from embpack.ptq.planning import RecipePlanner
+from embpack.ptq.wrappers import Mode
+
+SESSION_ATTRIBUTE = "_embpack_session"
 
 
-class _Entrance(ForwardPatch):
-    """On each module above a wrapper, so that the outermost call is seen however it is made."""
+class Session(Quantization):
+    def __init__(self, kind: Kind, request: Request) -> None:
+        model = kind.model
+        if recipe_of(model) or any(SESSION_ATTRIBUTE in vars(m) for m in model.modules()):
+            state = "converted" if recipe_of(model) else "prepared"
+            raise InputError(f"this {type(model).__name__} is {state} already")
+        planner = RecipePlanner(kind, request)
+        super().__init__(kind, request, planner.plan())
+        self.wrappers = planner.wrappers(self.plan)
+        for wrapper in self.wrappers:
+            wrapper.unpadded = self._unpadded
+            if wrapper.weight is not None and "act_in" in wrapper.activations:
+                wrapper.weight.act_in = wrapper.activations["act_in"]
+        self._entrances = entrances(model, (w.name for w in self.wrappers), self._simulate)
+        self._installed: list[Any] = []
 
-    def __init__(self, module: nn.Module, session: "Session") -> None:
-        super().__init__(module)
-        self.session = session
+    def open(self) -> None:
+        """Wrap the modules, and start calibrating."""
+        if self.request.in_float32:  # bfloat16 has fewer significant bits than 16-bit activations
+            self.model.float()
+        self._installed = [*self.wrappers, *self._entrances, *self.calibration.intercepts]
+        for intercept in self._installed:
+            intercept.install()
+        vars(self.model)[SESSION_ATTRIBUTE] = self
+        self._switch("calibrating")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.session.is_running:
-            return self.__wrapped__(*args, **kwargs)
-        with self.session.outermost(Call(self.module, args, kwargs)):
-            return self.__wrapped__(*args, **kwargs)
+    def close(self) -> None:
+        while self._installed:
+            self._installed.pop().remove()
+        vars(self.model).pop(SESSION_ATTRIBUTE, None)
 
+    def run(self) -> Report:
+        self.open()
+        try:
+            self.calibrate()
+            return self.convert()
+        finally:
+            self.close()
 
-class Session:
-    def __init__(
-        self, model: nn.Module, recipe: str, wrappers: list[Wrapper], recorder: Recorder
-    ) -> None:
-        self.model = model
-        self.recipe = recipe
-        self.wrappers = wrappers
-        self.skipped: dict[str, str] = {}
-        self.is_running = False
-        self._recorder = recorder
-        self._structure = structure_of(model)
-        by_module = {wrapper.module: wrapper for wrapper in wrappers}
-        self._folder = Folder(self._structure.folds, by_module)
-        above = {name[:at] for name in (w.name for w in wrappers) for at in _dots(name)} | {""}
-        entrances = [_Entrance(model.get_submodule(name), self) for name in above]
-        self._patches: list[ForwardPatch] = [*wrappers, *entrances]
-        for patch in self._patches:
-            patch.install()
+    def _unpadded(self, x: Tensor) -> Tensor:
+        return self.calibration.padding.drop(x)
 
-    @contextmanager
-    def outermost(self, call: Call) -> Iterator[None]:
-        """Records the call for the fit; or shows simulated weights to code that reads them."""
-        learning = [w for w in self.wrappers if w.mode == "calibrating" and awaits_inputs(w)]
-        before = [wrapper.tokens for wrapper in learning]
+    def _simulate(self, call: Call, forward: Forward) -> Any:
+        """Code above a module may read its weight and never call it."""
         with ExitStack() as stack:
-            stack.enter_context(self._running(any(w.mode != "pass_through" for w in self.wrappers)))
-            for wrapper in self.wrappers:
-                if wrapper.mode == "quantized":
-                    stack.enter_context(wrapper.simulated_weight())
-            if learning:
-                self._recorder.begin(call)
-            yield
-        if learning:
-            self._recorder.count(max(w.tokens - n for w, n in zip(learning, before, strict=True)))
+            if quantized := [wrapper for wrapper in self.wrappers if wrapper.mode == "quantized"]:
+                stack.enter_context(unfused())
+            for wrapper in quantized:
+                stack.enter_context(wrapper.simulated_weight())
+            return forward(*call.args, **call.kwargs)
+
+    def _switch(self, mode: Mode) -> None:
+        self.calibration.is_on = mode == "calibrating"
+        for wrapper in self.wrappers:
+            wrapper.mode = mode
 
     @contextmanager
-    def _running(self, watched: bool) -> Iterator[None]:
-        """torch's fused transformer layers would not call their Linears."""
-        fused = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(fused and not watched)
-        self.is_running = True
+    def _in_mode(self, mode: Mode) -> Iterator[None]:
+        before = self.wrappers[0].mode
+        self._switch(mode)
         try:
             yield
         finally:
-            self.is_running = False
-            torch.backends.mha.set_fastpath_enabled(fused)
+            self._switch(before)
 
-    def set_mode(self, mode: Mode, progress: Progress | None = None) -> None:
+    @property
+    def calibrates_layers(self) -> bool:
+        ranged = any(each.is_static for w in self.wrappers for each in w.activations.values())
+        return ranged or any(weight.wants_inputs for weight in self.weights)
+
+    def calibrate(self) -> None:
+        with self._in_mode("pass_through"):
+            super().calibrate()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._in_mode("calibrating"):
+            yield
+
+    def set_mode(self, mode: Mode) -> None:
         if mode == "quantized":
             self._require_calibration()
-            self._fit(progress)
-        for wrapper in self.wrappers:
-            if mode == "quantized":
+            with self._in_mode("pass_through"):
+                self.fit()
+            for wrapper in self.wrappers:
                 wrapper.freeze_ranges()
-            wrapper.mode = mode
+        self._switch(mode)
 
     def _require_calibration(self) -> None:
         waiting = [wrapper for wrapper in self.wrappers if wrapper.lacks_calibration]
@@ -107,37 +124,18 @@ class Session:
                 stacklevel=4,
             )
 
-    def _fit(self, progress: Progress | None) -> None:
-        if all(wrapper.weight.is_fitted for wrapper in self.wrappers if wrapper.weight):
-            return
-        training = [module for module in self.model.modules() if module.training]
-        try:
-            for module in training:
-                module.training = False
-            with self._running(True), torch.inference_mode(False), torch.no_grad():
-                fitter = Fitter(self.model, self.wrappers, self._folder, progress)
-                fitter.fit_all(self._recorder.calls(), self._structure.streams)
-        finally:
-            for module in training:
-                module.training = True
-        self._recorder.clear()
-
-    def convert(self, progress: Progress | None) -> None:
+    def convert(self) -> Report:
         if any(wrapper.mode != "quantized" for wrapper in self.wrappers):
-            self.set_mode("quantized", progress)
-        weights = {wrapper.weight for wrapper in self.wrappers if wrapper.weight}
-        tables = {weight: weight.current_table().to(weight.matrix.dtype) for weight in weights}
-        swap_tables(self.model, {w.name: tables[w.weight] for w in self.wrappers if w.weight})
-        adopt_tables(self.model)
-        for patch in reversed(self._patches):
-            patch.remove()
-            if isinstance(patch, _Entrance):  # a part of the model may be saved on its own
-                vars(patch.module)[RECIPE_ATTRIBUTE] = self.recipe
-        self._folder.apply()
+            self.set_mode("quantized")
+        return self.swap()
+
+    def _finish(self, report: Report) -> Report:
+        self.close()
+        recipe = self.request.recipe.name
+        for entrance in self._entrances:  # a part of the model may be saved on its own
+            vars(entrance.module)[RECIPE_ATTRIBUTE] = recipe
         for wrapper in self.wrappers:
             for place, quantizer in wrapper.quantizers.items():
                 attach(wrapper.module, place, quantizer.train(wrapper.module.training))
-
-
-def _dots(name: str) -> list[int]:
-    return [at for at, character in enumerate(name) if character == "."]
+        activations = sum(len(wrapper.quantizers) for wrapper in self.wrappers)
+        return replace(report, recipe=recipe, activations=activations)

@@ -1,18 +1,15 @@
 """How one tensor is quantized, and the recipes that say so for a whole model."""
 
 import copy
-import re
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from embpack.errors import InputError
 from embpack.formats import dtype_name
+from embpack.model.overrides import FLOAT, bits_of
 from embpack.ptq.observers import OBSERVERS, Observer
-
-FLOAT = "float"
-_INTEGER = re.compile(r"u?int([2-9]|1[0-6])")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +35,8 @@ class Spec:
             object.__setattr__(self, "dtype", dtype_name(self.dtype))
         if self.granularity == "row":
             object.__setattr__(self, "granularity", "channel")
-        if self.dtype not in (None, FLOAT) and not _INTEGER.fullmatch(str(self.dtype)):
-            raise InputError(
-                f'dtype must be "int2" to "int16", "uint2" to "uint16" or "float", '
-                f"got {self.dtype!r}"
-            )
+        if self.dtype is not None:
+            bits_of(self.dtype)
         if not isinstance(self.symmetric, bool | None):
             raise InputError(f"symmetric must be True or False, got {self.symmetric!r}")
 
@@ -52,7 +46,7 @@ class Spec:
 
     @property
     def bits(self) -> int:
-        return int(str(self.dtype).partition("int")[2])
+        return int(bits_of(str(self.dtype)))
 
     @property
     def codes(self) -> tuple[int, int]:
@@ -72,9 +66,6 @@ class Spec:
         observer = copy.deepcopy(self.observer) if isinstance(self.observer, Observer) else named()
         observer.per_channel = self.granularity != "tensor"
         return observer
-
-
-SPEC_FIELDS = tuple(field.name for field in fields(Spec))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,19 +1,17 @@
 """Wrappers go around a module's own forward, and observe or simulate what passes through it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, ClassVar, Literal, get_args
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 from torch import Tensor, nn
-from torch.nn import functional
 
-from embpack.errors import InputError
-from embpack.nn import PackedWeight
-from embpack.nn.activations import ActivationQuantizer, first_input, map_input
-from embpack.nn.conversion import ModuleKind
-from embpack.ptq.patch import ForwardPatch
+from embpack.errors import InputTypeError, naming
+from embpack.model.intercept import Call, Forward, Intercept
+from embpack.model.weights import float_parameter, showing
+from embpack.nn.activations import ActivationQuantizer, map_input
+from embpack.nn.conversion import OTHER_KINDS, ModuleKind, module_kind
 from embpack.ptq.ranges import ActivationObserver
-from embpack.ptq.registry import register_wrapper
 from embpack.ptq.simulation import SimulatedTable
 from embpack.ptq.specs import Spec
 from embpack.ptq.weights import WeightObserver
@@ -25,7 +23,7 @@ _ACTIVATION = Spec(dtype="uint8", symmetric=False, granularity="tensor", observe
 _WEIGHT = Spec(dtype="int8", granularity="channel", observer="calibrated")
 
 
-class Wrapper(ForwardPatch):
+class Wrapper(Intercept):
     """Takes the place of one module's `forward`. The module keeps its class, name and parameters.
 
     Attributes:
@@ -46,15 +44,14 @@ class Wrapper(ForwardPatch):
         weight: WeightObserver | None,
         activations: dict[str, ActivationObserver],
     ) -> None:
-        super().__init__(module)
+        super().__init__(module, self._serve)
         self.name = name
         self.weight = weight
         self.activations = activations
         self.mode: Mode = "calibrating"
         self.quantizers: dict[str, ActivationQuantizer] = {}
         self.tokens = 0  # rows of output in calibrating mode
-        # Serves the calls instead while the layers are fitted.
-        self.detour: Callable[..., Tensor] | None = None
+        self.unpadded: Callable[[Tensor], Tensor] = Tensor.detach
 
     @property
     def observers(self) -> dict[str, WeightObserver | ActivationObserver]:
@@ -62,38 +59,29 @@ class Wrapper(ForwardPatch):
 
     @property
     def lacks_calibration(self) -> bool:
-        weight = self.weight
-        blind = weight and weight.wants_inputs and not (weight.is_fitted or weight.samples)
-        return bool(blind) or not all(each.is_ready for each in self.activations.values())
+        blind = self.weight is not None and self.weight.lacks_inputs
+        return blind or not all(each.is_ready for each in self.activations.values())
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self.detour is not None:
-            return self.detour(self, args, kwargs)
+    def _serve(self, call: Call, forward: Forward) -> Tensor:
         if self.mode == "quantized":
-            return self.simulate(args, kwargs, self.quantizers)
-        output = self.__wrapped__(*args, **kwargs)
+            return self.simulate(call.args, call.kwargs, self.quantizers)
+        output = forward(*call.args, **call.kwargs)
         if self.mode == "calibrating":
-            self._observe(first_input(args, kwargs), output)
+            self.tokens += output.shape[:-1].numel()
+            for place, observer in self.activations.items():
+                with naming(f"{self.name}.{place}"):
+                    observer.observe(self.unpadded(call.input if place == "act_in" else output))
         return output
 
     def quantized_forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """What runs while `module.weight` is the simulated table: the module's own forward."""
         return self.__wrapped__(*args, **kwargs)
 
-    @contextmanager
-    def simulated_weight(self) -> Iterator[None]:
+    def simulated_weight(self) -> AbstractContextManager[None]:
         """Let `module.weight` read as the fitted table, as it will after `convert`."""
-        attributes = vars(self.module)  # an entry here hides the Parameter of the same name
-        if self.weight is None or not self.weight.is_fitted or "weight" in attributes:
-            yield
-            return
-        parameter: Any = self.module._parameters["weight"]
-        table = SimulatedTable(self.weight, parameter.T if self.transposed else parameter)
-        attributes["weight"] = PackedWeight(table, self.transposed)
-        try:
-            yield
-        finally:
-            del attributes["weight"]
+        if self.weight is None or not self.weight.is_fitted:
+            return nullcontext()
+        return showing(self.module, SimulatedTable(self.weight, float_parameter(self.module)))
 
     def scales_at(self, place: str) -> Tensor | None:
         """What the converted model's input or output will have been divided by."""
@@ -111,31 +99,67 @@ class Wrapper(ForwardPatch):
     def simulate(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], quantizers: Mapping[str, nn.Module]
     ) -> Tensor:
-        if (columns := self.scales_at("act_in")) is not None:
-            args, kwargs = map_input(lambda x: x / columns.to(x), args, kwargs)
-        if "act_in" in quantizers:
-            args, kwargs = map_input(quantizers["act_in"], args, kwargs)
-        with self.simulated_weight():
-            fitted = self.weight is not None and self.weight.is_fitted
-            output = (self.quantized_forward if fitted else self.__wrapped__)(*args, **kwargs)
-        if "act_out" not in quantizers:
-            return output
-        if (rows := self.scales_at("act_out")) is None:
-            return quantizers["act_out"](output)
-        return quantizers["act_out"](output / rows.to(output)) * rows.to(output)
-
-    def _observe(self, x: Tensor, output: Tensor) -> None:
-        self.tokens += output.shape[:-1].numel()
-        for place, observer in self.activations.items():
-            try:
-                observer.observe(x if place == "act_in" else output)
-            except ValueError as error:
-                raise InputError(f"{self.name}.{place}: {error}") from None
-        if self.weight is not None:
-            self.weight.observe(self.module, x, output)
+        act_in, act_out = quantizers.get("act_in"), quantizers.get("act_out")
+        if self.weight is not None and self.weight.is_fitted:
+            table = SimulatedTable(self.weight, float_parameter(self.module))
+            call = Call(self.module, args, kwargs)
+            return self.weight.run(call, self.quantized_forward, table, act_in, act_out)
+        if act_in is not None:
+            args, kwargs = map_input(act_in, args, kwargs)
+        output = self.__wrapped__(*args, **kwargs)
+        return output if act_out is None else act_out(output)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name}, {self.mode}: {', '.join(self.observers)})"
+
+
+W = TypeVar("W", bound=type[Wrapper])
+
+_WRAPPERS: dict[type | str, type[Wrapper]] = {}
+
+
+def register_wrapper(module_type: type[nn.Module] | str) -> Callable[[W], W]:
+    """Decorate a `Wrapper` subclass to make it serve `module_type` and its subclasses.
+
+    The type may be given by its dotted name, which spares importing its package.
+    """
+    if not (isinstance(module_type, str) or issubclass(module_type, nn.Module)):
+        raise InputTypeError(
+            "register_wrapper takes a module's type, as in @register_wrapper(MyLayer)"
+        )
+
+    def register(wrapper: W) -> W:
+        if not hasattr(wrapper, "kind"):
+            raise InputTypeError(
+                f"{wrapper.__name__} must subclass LinearWrapper, EmbeddingWrapper or "
+                "EmbeddingBagWrapper"
+            )
+        _WRAPPERS[module_type] = wrapper
+        if isinstance(module_type, type) and module_kind(object.__new__(module_type)) is None:
+            OTHER_KINDS[module_type] = wrapper.kind
+        return wrapper
+
+    return register
+
+
+def find_wrapper(module_type: type) -> type[Wrapper] | None:
+    for base in module_type.__mro__:
+        for key in (base, f"{base.__module__}.{base.__qualname__}"):
+            if key in _WRAPPERS:
+                return _WRAPPERS[key]
+    return None
+
+
+def wrapper_for(module_type: type) -> type[Wrapper]:
+    """The wrapper registered for a type, or for its nearest base class."""
+    if (wrapper := find_wrapper(module_type)) is None:
+        name = module_type.__name__
+        raise InputTypeError(
+            f"there is no wrapper for {name}. To add one, subclass the wrapper of embpack.ptq "
+            f"whose module is most alike and decorate it: @register_wrapper({name}) "
+            f"class {name}Wrapper(LinearWrapper): ..."
+        )
+    return wrapper
 
 
 @register_wrapper(nn.Embedding)
@@ -168,7 +192,3 @@ class Conv1DWrapper(LinearWrapper):
     """GPT-2's Linear, whose weight is stored transposed."""
 
     transposed = True
-
-    def quantized_forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        module: Any = self.module  # its own addmm would decode the whole table
-        return functional.linear(first_input(args, kwargs), module.weight.T, module.bias)

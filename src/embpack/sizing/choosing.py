@@ -7,85 +7,71 @@ from typing import Any
 import torch
 from torch import nn
 
-from embpack.errors import InputError
-from embpack.evaluation.options import Options
-from embpack.evaluation.run import Progress, silent
-from embpack.evaluation.subjects import runner_for
-from embpack.integrations.adopting import adopt_tables
-from embpack.integrations.opening import model_kind
-from embpack.integrations.quantizing import calibrate_plan
-from embpack.model.fitting import fit_plan
-from embpack.model.planning import Plan
-from embpack.model.report import Report
+from embpack.errors import InputError, option
+from embpack.integrations.kinds import kind_of
+from embpack.model import Quantization, Report, Request
+from embpack.model.runners import InfillRunner, LogitsRunner
 from embpack.model.twins import Caster, twin
 from embpack.nn.swap import swap_tables
-from embpack.quantizers.adaptive import BudgetError
+from embpack.progress import Listener, listening, note
+from embpack.quantizers.allocation import BudgetError
+from embpack.quantizers.settings import MOST_BUDGET
 from embpack.sizing.probes import CosineProbe, KlProbe
 from embpack.sizing.samples import UserTexts, language_samples, split_file
 from embpack.sizing.search import Goal, Search, Trial, find_budget
 from embpack.tables import Table
-from embpack.texts import FilePath
 
 
-def quantize_to_goal(
-    model: nn.Module,
-    plan: Plan,
-    goal: Goal,
-    *,
-    tokenizer: Any,
-    calibration: FilePath | None = None,
-    seed: int = 0,
-    progress: Progress = silent,
-) -> tuple[Report, Search]:
-    """Give the plan's tables, in place, about the smallest budget that meets the goal."""
-    texts = _texts_for(model, goal, calibration)
-    reference = Caster(torch.float32).ready(model)
-    judge = _Judge(reference, tokenizer, goal, texts, seed)
-    given = texts.calibration or None
-    statistics = calibrate_plan(
-        reference, plan, calibration=given, tokenizer=tokenizer, progress=progress
-    )
-    fitted: dict[float, tuple[dict[str, Table], Report]] = {}
+def request_for(goal: Goal, request: Request) -> Request:
+    """The request with a budget for the search to vary. Refuses one that also sets a size."""
+    limits = f"{option('max_kl')} and {option('min_cosine')}"
+    if request.recipe is not None:
+        raise InputError(f"{limits} size the tables alone: leave out {option('recipe')}")
+    if request.settings.wants_packed or request.settings.budget is not None:
+        sizes = ", ".join(map(option, ("budget", "bits", "group_size", "grid")))
+        raise InputError(f"{limits} choose the budget: leave out {sizes}")
+    if goal.min_cosine is not None and request.calibration is None:
+        raise InputError(
+            f"{option('min_cosine')} needs texts to measure on: {option('calibration', 'FILE')}"
+        )
+    return replace(request, settings=replace(request.settings, budget=MOST_BUDGET))
+
+
+def quantize_to_goal(quantization: Quantization, goal: Goal) -> tuple[Report, Search]:
+    """Give the planned tables, in place, about the smallest budget that meets the goal."""
+    request, weights = quantization.request, quantization.weights
+    texts = UserTexts([], [], [])
+    if request.calibration is not None:
+        texts = split_file(request.calibration, by_line=goal.min_cosine is not None)
+    reference = Caster(torch.float32).ready(quantization.model)
+    judge = _Judge(reference, quantization.kind.tokenizer, goal, texts, request.settings.seed)
+    quantization.request = replace(request, calibration=texts.calibration or None)
+    quantization.calibrate()
+    fitted: dict[float, dict[str, Table]] = {}
 
     def attempt(budget: float) -> Trial | None:
-        progress(f"Trying budget {budget:g}")
+        note(f"Trying budget {budget:g}")
+        for weight in weights:
+            weight.settings, weight.table = replace(weight.settings, budget=budget), None
         try:
-            tables, report = fitted[budget] = fit_plan(_at(plan, budget), statistics)
+            with listening(Listener()):
+                quantization.fit()
         except BudgetError:
             return None
-        loss = judge.loss(tables, unseen=False)
-        progress(f"Budget {budget:g}: {goal.figure} {goal.show(loss)}")
-        return Trial(budget, sum(entry.bytes_after for entry in report.tables), loss)
+        fitted[budget] = quantization.tables()
+        loss = judge.loss(fitted[budget], unseen=False)
+        note(f"Budget {budget:g}: {goal.figure} {goal.show(loss)}")
+        return Trial(budget, sum(weight.current_table().nbytes for weight in weights), loss)
 
     def confirm(budget: float) -> float:
-        loss = judge.loss(fitted[budget][0], unseen=True)
-        progress(f"Budget {budget:g}, on unseen samples: {goal.figure} {goal.show(loss)}")
+        loss = judge.loss(fitted[budget], unseen=True)
+        note(f"Budget {budget:g}, on unseen samples: {goal.figure} {goal.show(loss)}")
         return loss
 
     search = find_budget(goal, attempt, confirm)
-    tables, report = fitted[search.chosen.budget]
-    swap_tables(model, tables)
-    adopt_tables(model)
-    return report, search
-
-
-def _texts_for(model: nn.Module, goal: Goal, calibration: FilePath | None) -> UserTexts:
-    kind = model_kind(model)
-    if goal.max_kl is not None and kind == "encoder":
-        raise InputError("an encoder has no logits for --max-kl: use --min-cosine")
-    if goal.min_cosine is not None and kind == "causal":
-        raise InputError("--min-cosine is for an encoder: use --max-kl for a language model")
-    if calibration is None:
-        return UserTexts([], [], [])
-    return split_file(calibration, by_line=goal.min_cosine is not None)
-
-
-def _at(plan: Plan, budget: float) -> Plan:
-    items = (
-        replace(item, settings=replace(item.settings, budget=budget), fallback=None)
-        for item in plan.items
-    )
-    return replace(plan, items=tuple(items))
+    for weight in weights:
+        weight.table = fitted[search.chosen.budget][weight.names[0]]
+    return quantization.swap(), search
 
 
 class _Judge:
@@ -95,8 +81,13 @@ class _Judge:
         self, reference: nn.Module, tokenizer: Any, goal: Goal, texts: UserTexts, seed: int
     ):
         self._candidate = twin(reference)
-        self._reference = runner_for(reference, tokenizer, Options())
-        self._runner = runner_for(self._candidate, tokenizer, Options())
+        self._reference = kind_of(reference, tokenizer).runner()
+        self._runner = kind_of(self._candidate, tokenizer).runner()
+        kl, cosine = option("max_kl"), option("min_cosine")
+        if goal.max_kl is not None and not isinstance(self._runner, LogitsRunner | InfillRunner):
+            raise InputError(f"an encoder has no logits for {kl}: use {cosine}")
+        if goal.min_cosine is not None and isinstance(self._runner, LogitsRunner):
+            raise InputError(f"{cosine} is for an encoder: use {kl} for a language model")
         self._tokenizer, self._goal, self._texts, self._seed = tokenizer, goal, texts, seed
         self._probes: dict[bool, list[KlProbe] | list[CosineProbe]] = {}
 

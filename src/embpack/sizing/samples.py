@@ -10,7 +10,7 @@ from embpack.errors import InputError
 from embpack.evaluation import heldout
 from embpack.evaluation.run import start_ids
 from embpack.evaluation.runners import LogitsRunner
-from embpack.integrations.transformers.calibrating import MOST_CHARACTERS
+from embpack.integrations.calibration_data import MOST_CHARACTERS
 from embpack.integrations.transformers.sampling import sample_ids
 from embpack.sizing import passages
 from embpack.sizing.probes import Sample

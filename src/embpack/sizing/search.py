@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option
 from embpack.quantizers.settings import LEAST_BUDGET, MOST_BUDGET
 
 FIRST_BUDGET = 3.5
@@ -29,12 +29,13 @@ class Goal:
     min_cosine: float | None = None
 
     def __post_init__(self) -> None:
+        kl, cosine = option("max_kl"), option("min_cosine")
         if (self.max_kl is None) == (self.min_cosine is None):
-            raise InputError("give --max-kl for a language model, or --min-cosine for an encoder")
+            raise InputError(f"give {kl} for a language model, or {cosine} for an encoder")
         if self.max_kl is not None and not 0 < self.max_kl < math.inf:
-            raise InputError(f"--max-kl must be above 0, got {self.max_kl}")
+            raise InputError(f"{kl} must be above 0, got {self.max_kl}")
         if self.min_cosine is not None and not 0 < self.min_cosine < 1:
-            raise InputError(f"--min-cosine must lie between 0 and 1, got {self.min_cosine}")
+            raise InputError(f"{cosine} must lie between 0 and 1, got {self.min_cosine}")
 
     @property
     def loss(self) -> float:
@@ -99,7 +100,7 @@ def find_budget(
                 trials.append(trial)
             continue
         if not trials:
-            raise InputError("the tables are too small for any budget: use --bits")
+            raise InputError(f"the tables are too small for any budget: use {option('bits')}")
         best = _best(trials, aim, too_small)
         best.unseen_loss = confirm(best.budget)
         if best.unseen_loss <= goal.loss and best.loss <= goal.loss:

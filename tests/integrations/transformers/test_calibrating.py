@@ -5,9 +5,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from embpack.integrations.transformers.calibrating import calibrate
+from embpack.api.models import plan_quantization
+from embpack.integrations.kinds import kind_of
 from embpack.integrations.transformers.priors import chat_ids, token_prior
 from embpack.integrations.transformers.sampling import sample_ids
+from embpack.model import Request
 from embpack.quantizers import Settings, fit
 
 ROWS, WIDTH = 400, 32
@@ -55,9 +57,12 @@ def build(kind, **changes):
     return model_class(transformers.BertConfig(**sizes))
 
 
-def tied(model):
-    weight = model.get_input_embeddings().weight
-    return {"table": [m for m in model.modules() if getattr(m, "weight", None) is weight]}
+def calibrate(model, tokenizer=None, calibration=None):
+    """The statistics of each table, the input's first."""
+    kind = kind_of(model, tokenizer)
+    quantization = plan_quantization(kind, Request.of(calibration=calibration))
+    quantization.calibrate()
+    return [weight.statistics(kind.with_prior) for weight in quantization.weights]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "t5", "masked"])
@@ -67,15 +72,15 @@ def test_a_head_calibrates_with_no_data_and_leaves_no_trace(kind, with_tokenizer
     settings = copy.deepcopy(getattr(model, "generation_config", None))
     given = tokenizer if with_tokenizer else None
     state = torch.get_rng_state()
-    found = calibrate(model, tied(model), tokenizer=given)["table"]
+    found = calibrate(model, tokenizer=given)[0]
     assert torch.equal(torch.get_rng_state(), state)
-    assert all(module.training and not module._forward_hooks for module in model.modules())
+    assert all(module.training and "forward" not in vars(module) for module in model.modules())
     assert getattr(model, "generation_config", None) == settings
     assert found.looked_up
     assert torch.linalg.matrix_rank(found.moment) >= WIDTH - 1
     assert found.importance.sum() == pytest.approx(1)
     torch.manual_seed(1)
-    assert torch.equal(calibrate(model, tied(model), tokenizer=given)["table"].moment, found.moment)
+    assert torch.equal(calibrate(model, tokenizer=given)[0].moment, found.moment)
 
 
 def test_samples_follow_the_seed_and_the_models_distribution():
@@ -93,23 +98,23 @@ def test_samples_follow_the_seed_and_the_models_distribution():
 
 def test_an_untied_input_table_takes_its_importance_from_the_head():
     model = build("llama", tie_word_embeddings=False)
-    found = calibrate(model, {"in": [model.model.embed_tokens], "out": [model.lm_head]})
-    assert found["in"].moment is None
-    assert not found["out"].looked_up
-    torch.testing.assert_close(found["in"].importance, found["out"].importance)
+    table, head = calibrate(model)
+    assert table.moment is None
+    assert not head.looked_up
+    torch.testing.assert_close(table.importance, head.importance)
 
 
 def test_a_float16_model_calibrates_as_its_float32_copy():
     model = build("masked")
-    full = calibrate(model, tied(model))["table"].moment
-    half = calibrate(model.half(), tied(model))["table"].moment
+    full = calibrate(model)[0].moment
+    half = calibrate(model.half())[0].moment
     assert (half - full).norm() < 0.1 * full.norm()
 
 
 @pytest.mark.parametrize("kind", ["llama", "encoder"])
 def test_special_and_template_tokens_get_the_widest_tier(kind, tokenizer):
     model = build(kind)
-    found = calibrate(model, tied(model), tokenizer=tokenizer)["table"]
+    found = calibrate(model, tokenizer=tokenizer)[0]
     table = fit(model.get_input_embeddings().weight, Settings(budget=3.0), found)
     ids = tokenizer.convert_tokens_to_ids(["<s>", "</s>", "<mask>", "<|turn|>", "~"])
     assert table.locate(torch.tensor(ids))[0].tolist() == [8] * 5
@@ -122,9 +127,9 @@ def test_given_text_counts_for_half_however_it_comes(kind, tokenizer, tmp_path):
     path = tmp_path / "text.txt"
     path.write_bytes(b"\xef\xbb\xbf" + text.encode() + b"\r\n")
     ids = torch.tensor([tokenizer.encode(text)])
-    own = calibrate(model, tied(model), tokenizer=tokenizer)["table"].importance
+    own = calibrate(model, tokenizer=tokenizer)[0].importance
     for given in (path, str(path), [text], ids, [ids[0]], [{"input_ids": ids}], [ids[0].tolist()]):
-        found = calibrate(model, tied(model), calibration=given, tokenizer=tokenizer)["table"]
+        found = calibrate(model, calibration=given, tokenizer=tokenizer)[0]
         assert 0.2 < found.importance[fox] < 0.55
         assert (found.importance >= 0.499 * own).all()
 
@@ -140,7 +145,7 @@ def test_given_text_counts_for_half_however_it_comes(kind, tokenizer, tmp_path):
 def test_unusable_calibration_is_refused(given, error, message):
     model = build("llama")
     with pytest.raises(error, match=message):
-        calibrate(model, tied(model), calibration=given)
+        calibrate(model, calibration=given)
 
 
 def test_the_prior_favours_bytes_and_rare_scripts_over_late_latin_tokens():

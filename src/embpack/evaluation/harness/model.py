@@ -13,6 +13,7 @@ from embpack.errors import InputError, option
 from embpack.evaluation.generation import generate, stop_ids
 from embpack.evaluation.run import BLOCK, Run
 from embpack.evaluation.runners import LogitsRunner
+from embpack.progress import track
 
 T = TypeVar("T")
 
@@ -55,9 +56,7 @@ class RunnerLM(TemplateLM):
 
     def _counted(self, requests: list[T]) -> Iterator[T]:
         role = "model" if self._runner is self._run.model else "reference"
-        for done, request in enumerate(requests):
-            self._run.progress(f"tasks, {role}: {done:,} of {len(requests):,} requests")
-            yield request
+        return track(f"Tasks, {role}", requests)
 
     def _score(self, context: list[int], answer: list[int]) -> tuple[float, bool]:
         """The answer's log-likelihood, and whether greedy decoding gives it."""

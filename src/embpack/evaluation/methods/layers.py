@@ -15,10 +15,11 @@ from embpack.evaluation.heldout import PASSAGES
 from embpack.evaluation.registry import Figures, register_method
 from embpack.evaluation.run import Run
 from embpack.evaluation.runners import InfillRunner, LogitsRunner, VectorRunner
+from embpack.integrations.kinds import kind_of
+from embpack.model.folding import folded_scales
 from embpack.nn import QuantizedModule
 from embpack.nn.activations import map_input
 from embpack.ptq import wrappers_of
-from embpack.ptq.folding import folded_scales
 
 _PASSAGES = 4
 _BLOCK = 128  # tokens whose outputs are held, for every layer at once
@@ -59,7 +60,7 @@ class _Layer:
 
 @contextmanager
 def _watching(model: nn.Module, reference: nn.Module) -> Iterator[dict[str, _Layer]]:
-    inputs, outputs = folded_scales(model, reference)
+    inputs, outputs = folded_scales(*(kind_of(m).structure().folds for m in (model, reference)))
     simulated, floats = wrappers_of(model), dict(reference.named_modules())
     layers = {
         name: _Layer(module, inputs.get(module), outputs.get(module))

@@ -1,12 +1,6 @@
-"""Runners turn tokens into logits, or texts into vectors."""
+"""Runners for exported files. A PyTorch model's runner comes from its kind."""
 
-from embpack.evaluation.runners.cached import CachedRunner
-from embpack.evaluation.runners.protocols import (
-    InfillRunner,
-    LogitsRunner,
-    Runner,
-    Subject,
-    VectorRunner,
-)
+from embpack.evaluation.runners.files import Subject
+from embpack.model.runners import CachedRunner, InfillRunner, LogitsRunner, Runner, VectorRunner
 
 __all__ = ["CachedRunner", "InfillRunner", "LogitsRunner", "Runner", "Subject", "VectorRunner"]

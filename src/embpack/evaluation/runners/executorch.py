@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from embpack.errors import InputError, OutOfRangeError
-from embpack.evaluation.runners.cached import CachedRunner
-from embpack.evaluation.runners.protocols import Subject
+from embpack.evaluation.runners.files import Subject
 from embpack.exporters.executorch.runtime import load_runtime
 from embpack.exporters.files import companion_folder, read_manifest
 from embpack.integrations.transformers.hub import load_tokenizer
+from embpack.model.runners import CachedRunner
 
 
 class _Program:

@@ -9,14 +9,12 @@ import torch
 from torch import Tensor
 
 from embpack.errors import InputError
-from embpack.evaluation.runners.cached import CachedRunner
-from embpack.evaluation.runners.causal import PREFILL_BLOCK
-from embpack.evaluation.runners.encoders import BATCH
-from embpack.evaluation.runners.protocols import Runner, Subject
+from embpack.evaluation.runners.files import Subject
 from embpack.exporters.files import companion_folder, read_manifest
 from embpack.exporters.qnn.runtime import check_soc, context_path, htp_session
 from embpack.extras import require
 from embpack.integrations.transformers.hub import load_tokenizer
+from embpack.model.runners import BATCH, PREFILL_BLOCK, CachedRunner, Runner
 
 
 def _run(session: Any, *inputs: np.ndarray) -> list[np.ndarray]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embpack.errors import InputError, MissingFileError
+from embpack.errors import InputError, MissingFileError, option
 from embpack.integrations.llama2c.binary import read_binary
 from embpack.integrations.llama2c.pickled import read_pickled
 from embpack.integrations.llama2c.shape import HEAD, Shape
@@ -73,7 +73,9 @@ def load_checkpoint(
             raise MissingFileError(f"there is no file {file}")
     binary = path.suffix.lower() == ".bin"
     if binary and params is not None:
-        raise InputError(f"{path} records its own sizes: --params is for .pt and .pth checkpoints")
+        raise InputError(
+            f"{path} records its own sizes: {option('params')} is for .pt and .pth checkpoints"
+        )
     try:
         shape, weights = read_binary(path) if binary else read_pickled(path, params)
     except ValueError as error:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embpack.errors import InputError
+from embpack.errors import InputError, option
 from embpack.integrations.llama2c.shape import HEAD, TABLE, Shape
 
 MAX_PARAMS_BYTES = 1 << 20
@@ -94,7 +94,9 @@ def read_pickled(path: Path, params: Path | None) -> tuple[Shape, dict[str, Tens
     if params is None and "model_args" not in content:
         params = path.with_name("params.json")
         if not params.is_file():
-            raise InputError("it does not record its sizes: give --params params.json")
+            raise InputError(
+                f"it does not record its sizes: give {option('params', 'params.json')}"
+            )
     state = content["model"] if isinstance(content.get("model"), dict) else content
     weights = {
         str(name).removeprefix(_COMPILED_PREFIX): tensor

@@ -1,4 +1,4 @@
-"""What post-training quantization may assume of transformers' decoder layers and their calls."""
+"""What the fit may assume of transformers' decoder layers and their calls."""
 
 import inspect
 import sys
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from embpack.integrations.transformers.calibrating import add_prior
 from embpack.integrations.transformers.structure import is_transformers_model
-from embpack.model.structure import DESCRIBERS, PRIORS, REWRITERS, Call, Fold, Structure
+from embpack.model.intercept import Call
+from embpack.model.structure import Fold, Structure
 
 # By exact name: a layer that only looks alike, such as Gemma's with its 1 + weight, must not fold.
 LLAMA_LAYERS = (
@@ -90,8 +90,3 @@ def without_cache(call: Call, earlier: Call | None) -> tuple[Call, bool]:
         return Call(call.module, (), kwargs), False
     joined = _joined(earlier, kwargs, cached)
     return (call, False) if joined is None else (Call(call.module, (), joined), True)
-
-
-DESCRIBERS.append(describe_block)
-PRIORS.append(add_prior)
-REWRITERS.append(without_cache)

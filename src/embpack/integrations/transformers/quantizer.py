@@ -13,7 +13,6 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from embpack.errors import InputError
-from embpack.integrations.transformers import blocks as blocks  # registers what ptq may assume
 from embpack.integrations.transformers.placeholders import Placeholders, forget_ties
 from embpack.integrations.transformers.revisions import record_revision, revision_of
 from embpack.integrations.transformers.structure import (

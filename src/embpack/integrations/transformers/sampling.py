@@ -1,6 +1,6 @@
 """A model's own text, seeded: calibration that needs no data set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,26 +8,14 @@ from torch import Tensor
 
 from embpack.integrations.transformers.openers import OPENERS, REQUESTS
 from embpack.integrations.transformers.priors import chat_ids, ranked
-from embpack.model.calibration import running
+from embpack.integrations.transformers.structure import context_length, vocabulary_size
+from embpack.model.running import running
+from embpack.progress import advance
 
-Progress = Callable[[int, int], None]  # steps done, and steps in all
-
-_MASK_ROUNDS = 3
-_MASKED_SHARE = 0.25
-_MASKED_BATCH = 16
+SAMPLING = "Sampling the model's own text"
 
 
-def vocabulary_size(model: Any) -> int:
-    return int(model.get_input_embeddings().weight.shape[0])
-
-
-def context_length(model: Any, wanted: int) -> int:
-    """`wanted`, or less if the model has fewer positions. RoBERTa's kind reserves two."""
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return max(2, min(wanted, positions - 2)) if positions and positions > 0 else wanted
-
-
-def _draw(shares: Tensor, count: int, generator: torch.Generator) -> Tensor:
+def draw(shares: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """`[..., count]` indices into the last dimension. Much faster than `torch.multinomial`."""
     totals = shares.cumsum(-1)
     points = torch.rand(*shares.shape[:-1], count, generator=generator, dtype=torch.float32)
@@ -56,7 +44,7 @@ def _openings(
         for text in _spread(REQUESTS * (chats // len(REQUESTS) or 1), chats):
             if chat := chat_ids(tokenizer, [text]):
                 written.append(chat[: length - 1])
-    drawn = _draw(ranked(known) + 1 / known, count - len(written), generator)
+    drawn = draw(ranked(known) + 1 / known, count - len(written), generator)
     openings = written + [[*start, first] for first in drawn.tolist()]
     usable = ([i for i in ids if isinstance(i, int) and 0 <= i < known] for ids in openings)
     return [ids or [0] for ids in usable]
@@ -68,25 +56,21 @@ class _Chooser:
     `generate` would draw from the global random state, and would need the openings padded.
     """
 
-    def __init__(
-        self,
-        openings: list[list[int]],
-        length: int,
-        generator: torch.Generator,
-        progress: Progress | None,
-    ) -> None:
+    def __init__(self, openings: list[list[int]], length: int, generator: torch.Generator) -> None:
         self._forced = torch.tensor([(ids + [-1] * length)[:length] for ids in openings])
-        self._generator, self._progress = generator, progress
+        self._generator = generator
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         forced = self._forced[:, ids.shape[1], None].to(scores.device)
-        chosen = forced.where(forced >= 0, _draw(scores.softmax(1), 1, self._generator))
-        if self._progress:
-            self._progress(ids.shape[1] + 1, self._forced.shape[1])
+        chosen = forced.where(forced >= 0, draw(scores.softmax(1), 1, self._generator))
+        advance(SAMPLING, ids.shape[1] + 1, self._forced.shape[1])
         return scores.fill_(-torch.inf).scatter_(1, chosen, 0.0)
 
 
-def _generate(model: Any, ids: Tensor, length: int, chooser: _Chooser) -> Tensor:
+def generate(
+    model: Any, ids: Tensor, openings: list[list[int]], length: int, generator: torch.Generator
+) -> Tensor:
+    """Samples of `length` ids at temperature 1, each of which begins with its opening."""
     from transformers import GenerationConfig, LogitsProcessorList
 
     # The model's own settings would add penalties and beams, and stop at the end of a text.
@@ -104,7 +88,7 @@ def _generate(model: Any, ids: Tensor, length: int, chooser: _Chooser) -> Tensor
             ids,
             attention_mask=torch.ones_like(ids),
             generation_config=plain,
-            logits_processor=LogitsProcessorList([chooser]),
+            logits_processor=LogitsProcessorList([_Chooser(openings, length, generator)]),
         ).cpu()
     finally:
         model.generation_config = own
@@ -118,7 +102,6 @@ def sample_ids(
     length: int,
     seed: int = 0,
     chat_share: float = 1 / 16,
-    progress: Progress | None = None,
 ) -> Tensor:
     """`[count, length]` ids that a causal LM writes at temperature 1; shorter if it must be."""
     generator = torch.Generator().manual_seed(seed)
@@ -126,7 +109,7 @@ def sample_ids(
     openings = _openings(model, tokenizer, count, int(count * chat_share), length, generator)
     first = torch.tensor([ids[:1] for ids in openings])
     with running(model):
-        return _generate(model, first, length, _Chooser(openings, length, generator, progress))
+        return generate(model, first, openings, length, generator)
 
 
 def made_up_inputs(
@@ -134,43 +117,10 @@ def made_up_inputs(
 ) -> Tensor:
     """`[count, length]` for an encoder: openers run together, and likely tokens at random."""
     known = vocabulary_size(model)
-    ids = _draw(ranked(known), count * length, generator).view(count, length)
+    ids = draw(ranked(known), count * length, generator).view(count, length)
     if tokenizer is not None:
         for row in range(count // 2):
             text = " ".join(OPENERS[(row + step) % len(OPENERS)] for step in range(length // 4))
             written = tokenizer.encode(text, truncation=True, max_length=length)[:length]
             ids[row, : len(written)] = torch.tensor(written).clamp(max=known - 1)
     return ids
-
-
-def sample_answers(
-    model: Any, tokenizer: Any, *, count: int, length: int, seed: int, progress: Progress | None
-) -> None:
-    """Have an encoder-decoder answer made-up inputs."""
-    generator = torch.Generator().manual_seed(seed)
-    length = context_length(model, length)
-    inputs = made_up_inputs(model, tokenizer, count, max(2, length // 2), generator)
-    _generate(model, inputs, length, _Chooser([[]] * count, length, generator, progress))
-
-
-def hide_some(ids: Tensor, tokenizer: Any, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """The ids with some masked, if there is a mask token, and the places that were chosen."""
-    chosen = torch.rand(ids.shape, generator=generator) < _MASKED_SHARE
-    mask_id = getattr(tokenizer, "mask_token_id", None)
-    return ids if mask_id is None else ids.masked_fill(chosen, mask_id), chosen
-
-
-def sample_fillings(
-    model: Any, tokenizer: Any, *, count: int, length: int, seed: int, progress: Progress | None
-) -> None:
-    """Have a masked LM fill gaps in made-up inputs, and then in its own results."""
-    generator = torch.Generator().manual_seed(seed)
-    count, length = max(2, count // _MASK_ROUNDS), context_length(model, length)
-    batches = made_up_inputs(model, tokenizer, count, length, generator).split(_MASKED_BATCH)
-    for done, ids in enumerate(batches * _MASK_ROUNDS, start=1):
-        hidden, chosen = hide_some(ids, tokenizer, generator)
-        logits = model(input_ids=hidden.to(model.device), return_dict=True).logits
-        shares = logits[chosen.to(logits.device)].softmax(1, dtype=torch.float32)
-        ids[chosen] = _draw(shares, 1, generator)[:, 0].cpu()
-        if progress:
-            progress(done, len(batches) * _MASK_ROUNDS)

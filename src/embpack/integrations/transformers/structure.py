@@ -1,13 +1,12 @@
 """What a transformers model is made of. Nothing here imports transformers."""
 
 import sys
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 
 from embpack.nn import float_matrix, module_kind
-
-ModelKind = Literal["causal", "encoder-decoder", "masked", "encoder"]
+from embpack.torch_internals import uncompiled
 
 
 def is_transformers_model(module: object) -> bool:
@@ -47,12 +46,26 @@ def token_tables(model: nn.Module) -> list[nn.Module] | None:
     return [module for module in (inputs, outputs) if module is not None]
 
 
-def model_kind(model: Any) -> ModelKind:
-    """What a model predicts. One that gives no token logits counts as an encoder."""
-    if hasattr(model, "get_base_model"):  # peft
-        model = model.get_base_model()
-    if not is_transformers_model(model) or _embeddings(model, "get_output_embeddings") is None:
-        return "encoder"
-    if getattr(model.config, "is_encoder_decoder", False):
-        return "encoder-decoder"
-    return "causal" if model.can_generate() else "masked"
+def unwrapped(model: Any) -> Any:
+    """The model inside torch.compile's or peft's wrapper."""
+    model = uncompiled(model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def predicts_tokens(model: Any) -> bool:
+    return is_transformers_model(model) and _embeddings(model, "get_output_embeddings") is not None
+
+
+def vocabulary_size(model: Any) -> int:
+    return int(model.get_input_embeddings().weight.shape[0])
+
+
+def position_limit(model: Any) -> int | None:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
+
+
+def context_length(model: Any, wanted: int) -> int:
+    """`wanted`, or less if the model has fewer positions. RoBERTa's kind reserves two."""
+    limit = position_limit(model)
+    return wanted if limit is None else max(2, min(wanted, limit - 2))

@@ -1,40 +1,39 @@
 """Moves a fold's scales into a model, and finds them again in a converted one."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from embpack.model.structure import Fold, structure_of
+from embpack.model.balance import choose_scales
+from embpack.model.structure import Fold
+from embpack.model.weights import WeightFit
 from embpack.nn import QuantizedModule, float_matrix, module_kind
-from embpack.ptq.balance import choose_scales
-from embpack.ptq.wrappers import Wrapper
 
 
-class Folder:
-    """The folds of one prepared model, and the scales chosen for them so far."""
+class Folding:
+    """The folds of one model, and the scales chosen for them so far."""
 
-    def __init__(self, folds: list[Fold], wrappers: Mapping[nn.Module, Wrapper]) -> None:
-        self._wrappers = dict(wrappers)
+    def __init__(self, folds: list[Fold], weights: Sequence[WeightFit]) -> None:
+        self._weights = {module: weight for weight in weights for module in weight.modules}
         self._folds = {module: fold for fold in folds for module in fold.consumers}
         self._scales: dict[Fold, Tensor] = {}
 
-    def balance(self, module: nn.Module, moment: Tensor) -> None:
-        """Choose the scales on `module`'s input, if it has a fold that has none yet."""
-        fold = self._folds.get(module)
+    def balance(self, weight: WeightFit, moment: Tensor) -> None:
+        """Choose the scales on a weight's input, if it has a fold that has none yet."""
+        fold = self._folds.get(weight.modules[0])
         if fold is None or fold in self._scales or not self._can_take(fold):
             return
-        observers = [self._weight(consumer) for consumer in fold.consumers]
-        weights = [(observer.matrix, observer.format) for observer in observers]
-        activation = self._wrappers[module].activations.get("act_in")
-        scales = choose_scales(fold, weights, moment, activation)
+        consumers: list[Any] = [self._weights[module] for module in fold.consumers]
+        matrices = [(consumer.matrix, consumer.format) for consumer in consumers]
+        scales = choose_scales(fold, matrices, moment, weight.input_grid())
         if module_kind(fold.producer) is None:
             scales = _exactly_foldable(scales, fold.producer.weight)
         else:
-            self._weight(fold.producer).divide_rows(scales)
-        for observer in observers:
-            observer.column_scales = fold.for_columns(scales)
+            self._weights[fold.producer].divide_rows(scales)
+        for consumer in consumers:
+            consumer.column_scales = fold.for_columns(scales)
         self._scales[fold] = scales
 
     @torch.no_grad()
@@ -48,21 +47,18 @@ class Folder:
                 new = (old / scales.to(old.device)).to(old.dtype)
                 setattr(fold.producer, name, nn.Parameter(new, old.requires_grad))
 
-    def _weight(self, module: nn.Module) -> Any:
-        return self._wrappers[module].weight if module in self._wrappers else None
-
     def _can_take(self, fold: Fold) -> bool:
-        consumers = [self._weight(module) for module in fold.consumers]
-        if not all(_is_own_packed(w) and w.wants_inputs and not w.is_fitted for w in consumers):
+        consumers = [self._own_packed(module) for module in fold.consumers]
+        if not all(weight and weight.awaits_turn for weight in consumers):
             return False
         if module_kind(fold.producer) is None:
             return True
-        producer = self._weight(fold.producer)
-        return _is_own_packed(producer) and producer.spec.granularity != "tensor"
+        producer = self._own_packed(fold.producer)
+        return producer is not None and producer.takes_row_scales
 
-
-def _is_own_packed(weight: Any) -> bool:
-    return weight is not None and len(weight.modules) == 1 and weight.format is not None
+    def _own_packed(self, module: nn.Module) -> WeightFit | None:
+        weight = self._weights.get(module)
+        return weight if weight and len(weight.modules) == 1 and weight.format else None
 
 
 def _exactly_foldable(scales: Tensor, gain: Any) -> Tensor:
@@ -73,7 +69,7 @@ def _exactly_foldable(scales: Tensor, gain: Any) -> Tensor:
 
 
 def folded_scales(
-    model: nn.Module, reference: nn.Module
+    folds: list[Fold], reference_folds: list[Fold]
 ) -> tuple[dict[nn.Module, Tensor], dict[nn.Module, Tensor]]:
     """By module of a converted model: what its input, and its output, was divided by.
 
@@ -82,7 +78,7 @@ def folded_scales(
     """
     inputs: dict[nn.Module, Tensor] = {}
     outputs: dict[nn.Module, Tensor] = {}
-    for ours, theirs in zip(structure_of(model).folds, structure_of(reference).folds, strict=False):
+    for ours, theirs in zip(folds, reference_folds, strict=False):
         if not all(isinstance(module, QuantizedModule) for module in ours.consumers):
             continue
         producer: Any = ours.producer

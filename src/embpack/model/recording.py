@@ -2,26 +2,12 @@
 
 import heapq
 import random
-from collections import UserDict
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from embpack.model.intercept import Call
 
-from embpack.model.structure import REWRITERS, Call
-
-DEFAULT_FIT_TOKENS = 16384
 MOST_CALLS = 2048
-_PLAIN = (Tensor, int, float, str, slice, torch.dtype, torch.device, type(None))
-
-
-def copy_call(call: Call) -> Call | None:
-    """A copy that a forward may mutate. None if it holds an object that may carry state."""
-    arguments = tree_map_only(UserDict, dict, (call.args, call.kwargs))
-    if not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(arguments)):
-        return None
-    return Call(call.module, *tree_map_only(Tensor, lambda x: x.detach().clone(), arguments))
 
 
 class Recorder:
@@ -30,7 +16,13 @@ class Recorder:
     A call's tokens are the rows of the largest input that it gave a Linear.
     """
 
-    def __init__(self, most_tokens: int, seed: int) -> None:
+    def __init__(
+        self,
+        most_tokens: int,
+        seed: int,
+        without_state: Callable[[Call, Call | None], tuple[Call, bool]],
+    ) -> None:
+        self._without_state = without_state
         self._most_tokens = most_tokens
         self._random = random.Random(seed)
         self.clear()
@@ -42,19 +34,13 @@ class Recorder:
         self._latest_tokens = self._tokens_before = 0
 
     def begin(self, call: Call) -> None:
-        continued = False
-        for rewrite in REWRITERS:
-            call, replaces = rewrite(call, self._latest)
-            continued = continued or replaces
+        call, continued = self._without_state(call, self._latest)
         if not continued:
             self._file_latest()
-        self._latest, self._tokens_before = copy_call(call), self._latest_tokens
+        self._latest, self._tokens_before = call.copy(), self._latest_tokens
 
     def count(self, tokens: int) -> None:
         self._latest_tokens = max(self._latest_tokens, self._tokens_before + tokens)
-
-    def discard_latest(self) -> None:
-        self._latest, self._latest_tokens = None, 0
 
     def calls(self) -> list[Call]:
         self._file_latest()
@@ -64,6 +50,6 @@ class Recorder:
         if self._latest is not None and self._latest_tokens:
             heapq.heappush(self._kept, (self._random.random(), self._latest_tokens, self._latest))
             self._kept_tokens += self._latest_tokens
-        self.discard_latest()
+        self._latest, self._latest_tokens = None, 0
         while len(self._kept) > (1 if self._kept_tokens > self._most_tokens else MOST_CALLS):
             self._kept_tokens -= heapq.heappop(self._kept)[1]

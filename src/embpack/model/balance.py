@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from embpack.formats import Format
 from embpack.model.structure import Fold
-from embpack.ptq.ranges import ActivationObserver
+from embpack.model.weights import InputGrid
 
 LEAST_SCALE, MOST_SCALE = 1 / 8, 64.0
 _DAMPING = 0.05
@@ -48,17 +48,11 @@ def _weight_noise(weight: Tensor, fmt: Format, energy: Tensor) -> float:
     return float(steps.square().sum(0) @ pad(energy, spare).view(fmt.groups, -1).sum(1))
 
 
-def _input_peaks(activation: ActivationObserver, moment: Tensor) -> Tensor:
-    if not activation.is_static:
-        return _TOKEN_PEAK * moment.diag().sqrt().float()
-    return torch.stack(activation.observer.channel_range()).abs().amax(0).to(moment.device)
-
-
 def choose_scales(
     fold: Fold,
     weights: Sequence[tuple[Tensor, Format]],
     moment: Tensor,
-    activation: ActivationObserver | None,
+    grid: InputGrid | None,
 ) -> Tensor:
     """A scale for each of the producer's channels, for the least noise in the consumers' outputs.
 
@@ -70,12 +64,13 @@ def choose_scales(
     columns = _floored(torch.stack([w.float().square().sum(0) for w, _ in weights]).sum(0))
     ratios = _per_channel(energy, fold, "sum") / _per_channel(columns, fold, "sum")
     scales = _normalized(ratios**0.25)
-    if activation is None or not activation.is_ready or activation.spec.granularity == "channel":
+    if grid is None:
         return scales
-    peaks = _floored(_per_channel(_input_peaks(activation, moment), fold, "amax"))
+    peaks = _TOKEN_PEAK * moment.diag().sqrt().float() if grid.peaks is None else grid.peaks
+    peaks = _floored(_per_channel(peaks.to(moment.device), fold, "amax"))
 
     def noise(candidate: Tensor) -> float:
-        step = (peaks / candidate).max() / 2 ** (activation.spec.bits - 1)
+        step = (peaks / candidate).max() / 2 ** (grid.bits - 1)
         spread = fold.for_columns(candidate)
         of_weights = sum(_weight_noise(w * spread, fmt, energy / spread**2) for w, fmt in weights)
         return of_weights + float(step**2 * (columns @ spread**2))

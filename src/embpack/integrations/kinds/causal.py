@@ -1,23 +1,32 @@
-"""Runners for causal language models in PyTorch, float or packed."""
+"""A language model that continues a text."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from embpack.errors import InputError, InputTypeError
-from embpack.evaluation.runners.cached import CachedRunner
-
-PREFILL_BLOCK = 256
-DEFAULT_SEQ_LEN = 512
-
-
-def position_limit(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+from embpack.errors import InputError
+from embpack.integrations.kinds.encoder import Encoder
+from embpack.integrations.transformers.sampling import sample_ids
+from embpack.integrations.transformers.structure import position_limit, predicts_tokens
+from embpack.model.kind import Sampling
+from embpack.model.runners import DEFAULT_SEQ_LEN, PREFILL_BLOCK, CachedRunner, Runner, device_of
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next(iter([*model.parameters(), *model.buffers()])).device
+class CausalModel(Encoder):
+    name = "causal"
+    compared_by = ("sqnr", "prompt")
+    prior_share = 0.15  # its samples are the most like real text
+
+    @classmethod
+    def matches(cls, model: Any) -> bool:
+        return predicts_tokens(model) and model.can_generate()
+
+    def sample_batch(self, sampling: Sampling) -> dict[str, Tensor]:
+        return {"input_ids": sample_ids(self.core, self.tokenizer, **vars(sampling))}
+
+    def runner(self, *, mode: str = "hybrid", max_seq_len: int | None = None) -> Runner:
+        return CausalRunner(self.model, mode=mode, max_seq_len=max_seq_len)
 
 
 class CausalRunner(CachedRunner):
@@ -60,27 +69,3 @@ class CausalRunner(CachedRunner):
         if self._fixed_size:
             return StaticCache(config=self.model.config, max_cache_len=self.max_seq_len)
         return None  # the model makes the growing cache that suits it
-
-
-class PlainRunner(CachedRunner):
-    """Any module from `[1, n]` ids to `[1, n, vocab]` logits. Each step reruns the sequence."""
-
-    def __init__(self, model: nn.Module, *, max_seq_len: int | None = None):
-        self.model = model
-        self._device = device_of(model)
-        self._ids = torch.zeros(0, dtype=torch.long)
-        vocab_size = self.step(torch.zeros(1, dtype=torch.long), 0).shape[1]
-        max_seq_len = max_seq_len or DEFAULT_SEQ_LEN
-        super().__init__(max_seq_len=max_seq_len, vocab_size=vocab_size, block=max_seq_len)
-
-    @torch.no_grad()
-    def step(self, ids: Tensor, position: int) -> Tensor:
-        self._ids = torch.cat([self._ids[:position], ids])
-        output = self.model(self._ids[None].to(self._device))
-        logits = getattr(output, "logits", output)
-        if not isinstance(logits, Tensor) or logits.shape[:-1] != (1, len(self._ids)):
-            raise InputTypeError(
-                f"{type(self.model).__name__} does not map [1, n] ids to [1, n, vocab] logits: "
-                "pass a runner for it instead"
-            )
-        return logits[0, position:].cpu()

@@ -1,11 +1,56 @@
-"""The bookkeeping that all runners with a KV cache share."""
+"""What a runner is: the little that a method may ask of a model, whatever runtime holds it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from embpack.errors import InputError, OutOfRangeError
+
+DEFAULT_SEQ_LEN = 512
+PREFILL_BLOCK = 256  # tokens a step
+BATCH = 32  # texts a call
+
+
+@runtime_checkable
+class LogitsRunner(Protocol):
+    """A causal language model that holds one sequence of at most `max_seq_len` tokens."""
+
+    max_seq_len: int
+
+    def reset(self) -> None:
+        """Forget the sequence."""
+
+    def feed(self, ids: Tensor) -> Tensor:
+        """Append 1-D `ids` to the sequence; return the logits after each, `[len(ids), vocab]`."""
+
+
+@runtime_checkable
+class VectorRunner(Protocol):
+    """An encoder."""
+
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        """One vector for each text, `[len(texts), width]`."""
+
+
+@runtime_checkable
+class InfillRunner(Protocol):
+    """A masked or encoder-decoder language model, which sees its whole input at once."""
+
+    def infill(self, text: str) -> Tensor:
+        """Hide parts of the text, the same on every call; return their logits, `[n, vocab]`."""
+
+    def complete(self, prompt: str | None, max_new_tokens: int) -> tuple[str, str]:
+        """The prompt (one that suits the model, if None) and the model's likeliest answer."""
+
+
+Runner = LogitsRunner | VectorRunner | InfillRunner
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(iter([*model.parameters(), *model.buffers()])).device
 
 
 class CachedRunner(ABC):

@@ -1,0 +1,103 @@
+"""The one way to step into a module's calls: stand in for its `forward`.
+
+Its class, name and parameters stay as they are. Unlike a hook, this also sees `module.forward(x)`,
+and may pause the call or answer in its place.
+"""
+
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from embpack.torch_internals import tree_leaves, tree_map_only
+
+_PLAIN = (Tensor, int, float, str, slice, torch.dtype, torch.device, type(None))
+
+
+class Call(NamedTuple):
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def input(self) -> Any:
+        """The first argument, positional or not."""
+        return next(iter((*self.args, *self.kwargs.values())), None)
+
+    def copy(self) -> "Call | None":
+        """A copy that a forward may mutate. None if it holds an object that may carry state."""
+        arguments = tree_map_only(UserDict, dict, (self.args, self.kwargs))
+        if not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(arguments)):
+            return None
+        return Call(self.module, *tree_map_only(Tensor, lambda x: x.detach().clone(), arguments))
+
+    def run(self) -> Any:
+        """Call the module, and stay fit to do so again."""
+        module, args, kwargs = self.copy() or self
+        return module(*args, **kwargs)
+
+
+Forward = Callable[..., Any]
+Around = Callable[[Call, Forward], Any]
+
+
+class Intercept:
+    """Hands each call to `around`, with the forward beneath. Several come off in reverse order."""
+
+    def __init__(self, module: nn.Module, around: Around) -> None:
+        self.module = module
+        self._around = around
+        self._hidden: Forward | None = None
+
+    @property
+    def __wrapped__(self) -> Forward:
+        """The forward beneath. `inspect.signature`, which transformers relies on, looks here."""
+        return self._hidden or partial(type(self.module).forward, self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(Call(self.module, args, kwargs), self.__wrapped__)
+
+    def install(self) -> None:
+        self._hidden = vars(self.module).get("forward")
+        vars(self.module)["forward"] = self
+
+    def remove(self) -> None:
+        del vars(self.module)["forward"]
+        if self._hidden is not None:
+            vars(self.module)["forward"] = self._hidden
+
+
+@contextmanager
+def intercepting(intercepts: Sequence[Intercept]) -> Iterator[None]:
+    for intercept in intercepts:
+        intercept.install()
+    try:
+        yield
+    finally:
+        for intercept in reversed(intercepts):
+            intercept.remove()
+
+
+class _Outermost:
+    def __init__(self, around: Around) -> None:
+        self._around, self._inside = around, False
+
+    def __call__(self, call: Call, forward: Forward) -> Any:
+        if self._inside:
+            return forward(*call.args, **call.kwargs)
+        self._inside = True
+        try:
+            return self._around(call, forward)
+        finally:
+            self._inside = False
+
+
+def entrances(model: nn.Module, names: Iterable[str], around: Around) -> list[Intercept]:
+    """For the outermost call that leads to the named modules, wherever above them it is made."""
+    above = {name[:at] for name in names for at, mark in enumerate(name) if mark == "."} | {""}
+    outermost = _Outermost(around)
+    return [Intercept(model.get_submodule(name), outermost) for name in sorted(above)]

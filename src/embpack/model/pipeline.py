@@ -1,0 +1,151 @@
+"""The steps of quantizing one model, in order."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from embpack import progress
+from embpack.errors import InputError, option
+from embpack.model.calibration import Calibration
+from embpack.model.fitting import Fitter
+from embpack.model.intercept import intercepting
+from embpack.model.kind import Kind, Sampling
+from embpack.model.planning import Plan
+from embpack.model.report import Report, model_bytes
+from embpack.model.request import Request
+from embpack.model.running import in_float32, running
+from embpack.nn.swap import swap_tables
+from embpack.tables import Table
+
+FOR_TABLES = Sampling(count=160, length=80)
+FOR_SMALL_TABLES = Sampling(count=64, length=32)  # a small vocabulary has little to estimate
+# Just under the tokens that the fit replays. Every prompt of a chat model begins with its template.
+FOR_LAYERS = Sampling(count=96, length=168, chat_share=1 / 4)
+_SMALL_ROWS = 8192
+
+_REPORTS: WeakKeyDictionary[nn.Module, Report] = WeakKeyDictionary()
+
+
+class Quantization:
+    """Carries out a plan. Nothing in the model changes before `swap`, which is all or nothing."""
+
+    def __init__(self, kind: Kind, request: Request, plan: Plan) -> None:
+        self.kind, self.model, self.request, self.plan = kind, kind.model, request, plan
+        self.weights = plan.weights
+        self.calibration = Calibration(kind, self.weights, request)
+        self._fitter = Fitter(kind, self.weights)
+
+    def run(self) -> Report:
+        self.calibrate()
+        self.fit()
+        return self.swap()
+
+    @property
+    def calibrates_layers(self) -> bool:
+        return any(weight.in_turn for weight in self.weights)
+
+    def calibrate(self) -> None:
+        """Run the user's data and the model's own samples through it. Each counts for half."""
+        has_data = self.request.calibration is not None
+        if not (self.calibrates_layers or any(w.wants_calibration for w in self.weights)):
+            if has_data:
+                progress.note(
+                    f"{option('calibration')} has no effect: it serves adaptive tables and heads"
+                )
+            return
+        cast = in_float32(self.model) if self.request.in_float32 else nullcontext()
+        with cast, running(self.model), self.kind.undisturbed():
+            if has_data:  # first, so that bad data is refused before the long part
+                self._run_given()
+            if self.calibrates_layers:
+                self._run_samples(FOR_LAYERS.count // (1 + has_data))
+            else:
+                self._watch_sampling()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self.calibration.is_on = True
+        try:
+            with intercepting(self.calibration.intercepts):
+                yield
+        finally:
+            self.calibration.is_on = False
+
+    def _run_given(self) -> None:
+        progress.note("Calibrating on the given data")
+        calls, ids = self.kind.given(self.request.calibration, self.request.settings.seed)
+        tokens = self.kind.token_tables()
+        counted = [w for w in self.weights if ids is not None and any(map(tokens.get, w.modules))]
+        if self.calibrates_layers or not counted or any(w.multiplied for w in self.weights):
+            with self.watching():
+                for call in calls:
+                    call.run()
+        for weight in self.weights:
+            if ids is not None and weight in counted:
+                rows = weight.shape[0]
+                weight.usage.counted = torch.bincount(ids, minlength=rows)[:rows]
+            weight.set_aside_as_given()
+
+    def _run_samples(self, count: int) -> None:
+        calls = self.kind.sample(replace(FOR_LAYERS, count=count, seed=self.request.settings.seed))
+        if not calls and self.request.calibration is None:
+            raise InputError(
+                f"{type(self.model).__name__} cannot make its own calibration data: in Python, "
+                "pass its inputs as calibration=, or run them between prepare and convert"
+            )
+        with self.watching():
+            for call in progress.track("Calibrating", calls):
+                call.run()
+
+    def _watch_sampling(self) -> None:
+        """Tables learn all that they need while the samples are drawn."""
+        is_small = max(weight.shape[0] for weight in self.weights) < _SMALL_ROWS
+        sampling = FOR_SMALL_TABLES if is_small else FOR_TABLES
+        progress.note("Calibrating")
+        with self.watching():
+            self.kind.sample(replace(sampling, seed=self.request.settings.seed))
+        for weight in self.weights:
+            weight.usage.lookup_share = 0.0  # the ids were only drawn from the predictions
+
+    def fit(self) -> None:
+        with self.kind.undisturbed(), torch.inference_mode(False), torch.no_grad():
+            self._fitter.fit_all(self.calibration.recorder.calls())
+        self.calibration.recorder.clear()
+
+    def tables(self) -> dict[str, Table]:
+        """The fitted tables, by the name of each module."""
+        fitted = {weight: weight.current_table() for weight in self.weights}
+        return {name: table for weight, table in fitted.items() for name in weight.names}
+
+    def swap(self) -> Report:
+        entries = tuple(weight.entry() for weight in self.weights)
+        self.kind.record_source()
+        swap_tables(self.model, self.tables())
+        self._fitter.folding.apply()
+        self.kind.adopt_tables()
+        report = Report(
+            tables=entries,
+            skipped=self.plan.skipped,
+            bytes_before=self.plan.model_bytes,
+            bytes_after=model_bytes(self.model),
+            layers=tuple(weight.names[0] for weight in self.weights if not weight.is_table),
+        )
+        _REPORTS[self.model] = report = self._finish(report)
+        return report
+
+    def _finish(self, report: Report) -> Report:
+        """Whatever else follows the swap."""
+        return report
+
+
+def report_of(model: nn.Module) -> Report:
+    """The report of the `convert` or `quantize_model` that this very object went through."""
+    if model not in _REPORTS:
+        raise InputError(
+            f"this {type(model).__name__} has no report: it was loaded, copied or never quantized"
+        )
+    return _REPORTS[model]

@@ -1,0 +1,55 @@
+"""All that the user asked of one model, as it travels from a verb or a command to the fit."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from torch import Tensor
+
+from embpack.errors import InputTypeError
+from embpack.formats.packed import check_count
+from embpack.quantizers import Settings
+
+Counts = Tensor | Sequence[float]
+Importance = Counts | Mapping[str, Counts]
+Overrides = Mapping[str, Any]
+Globs = str | Sequence[str] | None
+
+DEFAULT_FIT_TOKENS = 16384
+SETTINGS = tuple(each.name for each in fields(Settings))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """`quantize_model` documents the fields."""
+
+    settings: Settings = field(default_factory=Settings)
+    recipe: Any = None  # a ptq.Recipe
+    overrides: Overrides = field(default_factory=dict)
+    importance: Importance | None = None
+    only: Sequence[str] = ()
+    skip: Sequence[str] = ()
+    calibration: Any = None
+    fit_tokens: int = DEFAULT_FIT_TOKENS
+    in_float32: bool = False  # whatever type the model is stored in
+
+    def __post_init__(self) -> None:
+        check_count("fit_tokens", self.fit_tokens, 1, 2**31)
+        if not isinstance(self.overrides, Mapping):
+            raise InputTypeError(
+                f"overrides maps globs to settings or None, got {self.overrides!r}"
+            )
+        for name in ("only", "skip"):
+            if isinstance(getattr(self, name), str):
+                object.__setattr__(self, name, (getattr(self, name),))
+
+    @classmethod
+    def of(cls, **keywords: Any) -> Self:
+        """From a verb's keywords, among which are those of `quantize`. None is the default."""
+        given = {key: value for key, value in keywords.items() if value is not None}
+        for key in keywords.keys() - {*SETTINGS, *(each.name for each in fields(cls))}:
+            raise InputTypeError(f"there is no setting {key!r}")
+        settings = {key: given.pop(key) for key in SETTINGS if key in given}
+        if "tiers" in settings:
+            settings["tiers"] = tuple(settings["tiers"])
+        return cls(settings=Settings(**settings), **given)
