@@ -63,7 +63,8 @@ def test_every_instruction_set_gives_the_same_codes_and_their_levels(bits):
 def test_even_codes_are_those_of_rounding_column_by_column():
     rows, metric = torch.randn(50, 70) * 3, skewed_metric(70)
     codes, _ = cpu.round_with_feedback(rows, tier(4, 70), *feedback_of(metric), trellis=False)
-    expected = round_columns(rows.T.contiguous() + 7.5, Feedback.from_metric(metric).carry, 15).T
+    carry = Feedback.from_metric(metric).carry
+    expected = round_columns(rows.T.contiguous() + 7.5, carry, lambda x: x.round().clamp(0, 15)).T
     assert (codes == expected).all(1).float().mean() > 0.9  # a tie changes the rest of its row
 
 

@@ -7,11 +7,13 @@ from typing import Literal, get_args
 import torch
 
 from embpack.errors import InputError
+from embpack.formats.ggml import BLOCK, GGML_GRIDS, GGML_TYPES, GgmlGrid, Layout
 
-Grid = Literal["offset", "zero_point", "symmetric", "centered"]
+EvenGrid = Literal["offset", "zero_point", "symmetric", "centered"]
+Grid = Literal[EvenGrid, GgmlGrid]
 GroupSize = int | Literal["row"]
 
-GRIDS: tuple[Grid, ...] = get_args(Grid)
+GRIDS: tuple[Grid, ...] = get_args(EvenGrid)  # those that take any bits and groups
 CODE_BITS = (1, 2, 3, 4, 5, 6, 8)
 SCALE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 MAX_WIDTH = 2**20
@@ -36,6 +38,10 @@ class Format:
     - `zero_point`: `-z * scale`, with `z` stored in one byte
     - `symmetric`: `-2**(bits - 1) * scale`
     - `centered`: `-(2**bits - 1) / 2 * scale`
+
+    On the `nonlinear` grid a code picks one of 16 uneven levels. On the grids `nested`,
+    `nested_offset` and `nested_nonlinear`, 256 columns share a stored scale (and offset), and each
+    group has a small whole multiplier for it, which follows the offsets.
     """
 
     bits: int
@@ -49,12 +55,46 @@ class Format:
             raise InputError(f"bits must be one of {CODE_BITS}, got {self.bits!r}")
         if self.group_size != "row":
             check_count('group_size, unless "row",', self.group_size, 1, MAX_WIDTH)
-        if self.grid not in GRIDS:
-            raise InputError(f"grid must be one of {', '.join(GRIDS)}, got {self.grid!r}")
+        if self.grid not in (known := (*GRIDS, *GGML_GRIDS)):
+            raise InputError(f"grid must be one of {', '.join(known)}, got {self.grid!r}")
         if self.scale_dtype not in SCALE_DTYPES.values():
             names = ", ".join(SCALE_DTYPES)
             raise InputError(f"scale_dtype must be one of {names}, got {self.scale_dtype!r}")
         check_count("width", self.width, 1, MAX_WIDTH)
+        if self.grid in GGML_GRIDS:
+            self._check_ggml()
+
+    def _check_ggml(self) -> None:
+        if self.layout not in GGML_TYPES:
+            own = (each for each in GGML_TYPES if each.grid == self.grid)
+            listed = " or ".join(f"{bits} bits in groups of {size}" for bits, size, _ in own)
+            raise InputError(f"the {self.grid} grid has {listed}")
+        if self.width % (unit := BLOCK if self.multiplier_bits else int(self.group_size)):
+            raise InputError(
+                f"the {self.grid} grid needs a width that divides by {unit}, got {self.width}"
+            )
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.bits, 0 if self.group_size == "row" else self.group_size, self.grid)
+
+    @property
+    def multiplier_bits(self) -> int:
+        """Of each group's multipliers; 0 unless the grid is nested."""
+        return GGML_TYPES[self.layout].multiplier_bits if self.grid in GGML_GRIDS else 0
+
+    @property
+    def has_offsets(self) -> bool:
+        return self.grid in ("offset", "nested_offset")
+
+    @property
+    def is_nonlinear(self) -> bool:
+        return self.grid in ("nonlinear", "nested_nonlinear")
+
+    @property
+    def multiplier_zero(self) -> int:
+        """The stored multiplier that means zero. Beside an offset, none is negative."""
+        return 0 if self.has_offsets else (1 << self.multiplier_bits) // 2
 
     @property
     def group_width(self) -> int:
@@ -71,8 +111,9 @@ class Format:
 
     @property
     def implied_zero_point(self) -> float:
-        """The code that means zero on the `symmetric` and `centered` grids; 0 on the others."""
-        implied = {"symmetric": (self.max_code + 1) / 2, "centered": self.max_code / 2}
+        """The code that means zero on the `symmetric`, `nested` and `centered` grids, else 0."""
+        middle = (self.max_code + 1) / 2
+        implied = {"symmetric": middle, "nested": middle, "centered": self.max_code / 2}
         return implied.get(self.grid, 0.0)
 
     @property
@@ -81,17 +122,19 @@ class Format:
 
     @property
     def scale_bytes(self) -> int:
-        return self.groups * self.scale_dtype.itemsize
+        count = self.width // BLOCK if self.multiplier_bits else self.groups
+        return count * self.scale_dtype.itemsize
 
     @property
     def row_bytes(self) -> int:
-        offset_bytes = {"offset": self.scale_bytes, "zero_point": self.groups}.get(self.grid, 0)
-        return self.code_bytes + self.scale_bytes + offset_bytes
+        scales = self.scale_bytes + self.groups * self.multiplier_bits // 8
+        offsets = scales if self.has_offsets else self.groups if self.grid == "zero_point" else 0
+        return self.code_bytes + scales + offsets
 
     @property
     def version(self) -> int:
         """The first version of the stored format that has this one."""
-        return 1
+        return 2 if self.grid in GGML_GRIDS else 1
 
     @property
     def spec(self) -> str:

@@ -1,22 +1,25 @@
 """Between a packed row's bytes and its codes, scales and offsets."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from embpack.formats.ggml import BLOCK, LEVELS
 from embpack.formats.packed import Format
 
 
 class Parts(NamedTuple):
-    """Rows taken apart. `offsets` and `zero_points` exist only on the grids of those names."""
+    """Rows taken apart. The last three exist only on the grids that store them."""
 
     codes: Tensor  # uint8 [rows, width]
-    scales: Tensor  # [rows, groups], in the format's scale type
+    scales: Tensor  # [rows, groups or nested blocks], in the format's scale type
     offsets: Tensor | None = None  # as the scales
     zero_points: Tensor | None = None  # uint8 [rows, groups]
+    multipliers: Tensor | None = None  # uint8 [rows, groups]: the scales', then the offsets'
 
 
 def as_bytes(values: Tensor) -> Tensor:
@@ -59,6 +62,8 @@ def pack_rows(parts: Parts, fmt: Format) -> Tensor:
         pieces.append(as_bytes(parts.offsets.to(fmt.scale_dtype)))
     if parts.zero_points is not None:
         pieces.append(parts.zero_points.to(torch.uint8))
+    if parts.multipliers is not None:
+        pieces.append(pack_bits(parts.multipliers, fmt.multiplier_bits))
     data = torch.cat(pieces, dim=1)
     fmt.rows_of(data)
     return data
@@ -68,14 +73,54 @@ def unpack_scales(data: Tensor, fmt: Format) -> Tensor:
     return from_bytes(data[:, fmt.code_bytes : fmt.code_bytes + fmt.scale_bytes], fmt.scale_dtype)
 
 
-def unpack_rows(data: Tensor, fmt: Format) -> Parts:
-    tail = data[:, fmt.code_bytes + fmt.scale_bytes :]
+def _with_packed_codes(data: Tensor, fmt: Format) -> Parts:
+    tail, offsets = data[:, fmt.code_bytes + fmt.scale_bytes :], None
+    if fmt.has_offsets:
+        offsets = from_bytes(tail[:, : fmt.scale_bytes], fmt.scale_dtype)
+        tail = tail[:, fmt.scale_bytes :]
+    bits = fmt.multiplier_bits
     return Parts(
-        unpack_bits(data[:, : fmt.code_bytes], fmt.bits, fmt.width),
+        data[:, : fmt.code_bytes],
         unpack_scales(data, fmt),
-        from_bytes(tail, fmt.scale_dtype) if fmt.grid == "offset" else None,
+        offsets,
         tail.clone() if fmt.grid == "zero_point" else None,
+        unpack_bits(tail, bits, fmt.groups * (1 + fmt.has_offsets)) if bits else None,
     )
+
+
+def unpack_rows(data: Tensor, fmt: Format) -> Parts:
+    parts = _with_packed_codes(data, fmt)
+    return parts._replace(codes=unpack_bits(parts.codes, fmt.bits, fmt.width))
+
+
+def _unnested(parts: Parts, fmt: Format) -> Parts:
+    """With each group's own scale and offset, which float32 holds exactly."""
+    if parts.multipliers is None:
+        return parts
+    factors = (parts.multipliers.float() - fmt.multiplier_zero).split(fmt.groups, dim=1)
+    scales, *offsets = (
+        shared.float().repeat_interleave(BLOCK // fmt.group_width, dim=1) * own
+        for shared, own in zip((parts.scales, parts.offsets), factors, strict=False)
+        if shared is not None
+    )
+    return Parts(parts.codes, scales, *offsets)
+
+
+def widen(data: Tensor, fmt: Format) -> tuple[Tensor, Format]:
+    """Rows on one of llama.cpp's grids as the same values on an even grid, in more bytes."""
+    codes, scales, offsets, *_ = _unnested(_with_packed_codes(data, fmt), fmt)
+    if fmt.is_nonlinear:  # the levels are 8-bit codes, and one byte picks two of them
+        levels = (torch.tensor(LEVELS, device=data.device) + 128).to(torch.uint8)
+        pairs = from_bytes(torch.cartesian_prod(levels, levels).flip(1), torch.int16).flatten()
+        codes = pairs.index_select(0, codes.int().flatten()).view(torch.uint8).view(-1, fmt.width)
+    wide = replace(
+        fmt,
+        bits=8 if fmt.is_nonlinear else fmt.bits,
+        grid="offset" if fmt.has_offsets else "symmetric",
+        scale_dtype=scales.dtype,
+    )
+    floats = [as_bytes(each) for each in (scales, offsets) if each is not None]
+    return torch.cat([codes, *floats], dim=1), wide
 
 
 def per_column(per_group: Tensor, fmt: Format) -> Tensor:
@@ -85,8 +130,12 @@ def per_column(per_group: Tensor, fmt: Format) -> Tensor:
 
 def decode(parts: Parts, fmt: Format) -> Tensor:
     """The float32 values that the parts stand for. This defines every grid."""
+    parts = _unnested(parts, fmt)
+    levels = parts.codes
+    if fmt.is_nonlinear:
+        levels = torch.tensor(LEVELS, device=levels.device)[levels.int()]
     zero = (
         fmt.implied_zero_point if parts.zero_points is None else per_column(parts.zero_points, fmt)
     )
-    values = (parts.codes.float() - zero) * per_column(parts.scales, fmt)
+    values = (levels.float() - zero) * per_column(parts.scales, fmt)
     return values if parts.offsets is None else values + per_column(parts.offsets, fmt)

@@ -7,6 +7,7 @@ import torch
 
 from embpack.errors import InputError
 from embpack.formats.adaptive import AdaptiveFormat
+from embpack.formats.ggml import GGML_TYPES
 from embpack.formats.packed import GRIDS, SCALE_DTYPES, Format
 from embpack.formats.spec import AnyFormat
 
@@ -90,14 +91,26 @@ _TARGETS = (
     ),
     Target(
         name="gguf",
-        summary="4 or 8 bits on the symmetric grid in whole groups of 32, with float16 scales",
+        summary="4, 5 or 8 bits in whole groups of 32, or 2 to 6 bits on a nested grid where the "
+        "width divides by 256, with float16 scales",
+        rules=tuple(
+            Rule(
+                bits=(bits,), grids=(grid,), scale_dtypes=_HALF, per_row=False, group_sizes=(size,)
+            )
+            for bits, size, grid in GGML_TYPES
+        ),
+    ),
+    Target(
+        name="mlx",
+        summary="2 to 6 or 8 bits on the offset grid in whole groups of 32, 64 or 128, with "
+        "bfloat16 scales",
         rules=(
             Rule(
-                bits=(4, 8),
-                grids=("symmetric",),
-                scale_dtypes=_HALF,
+                bits=(2, 3, 4, 5, 6, 8),
+                grids=("offset",),
+                scale_dtypes=(torch.bfloat16,),  # MLX computes in the scales' type
                 per_row=False,
-                group_sizes=(32,),
+                group_sizes=(32, 64, 128),
             ),
         ),
     ),

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from embpack.formats import AdaptiveFormat, Format, dtype_name, format_from_spec
+from embpack.formats import GRIDS, AdaptiveFormat, Format, dtype_name, format_from_spec
+from embpack.formats.packing import widen
 from embpack.kernels import _core, arguments, reference
 
 _core.borrow_thread_pool(torch._C.__file__)
@@ -23,11 +24,14 @@ _MODES = {mode: _core.Mode[mode] for mode in arguments.MODES}
 
 @lru_cache(maxsize=4096)
 def _native(spec: str) -> Any:
+    """The core's own description; None for llama.cpp's grids, whose rows it reads widened."""
     fmt = format_from_spec(spec)
     scale_type = _core.ScaleType[dtype_name(fmt.scale_dtype)]
     if isinstance(fmt, AdaptiveFormat):
         options = fmt.codes == "trellis", fmt.lean, fmt.has_mean
         return _core.Format.adaptive(fmt.width, fmt.tier_rows, scale_type, *options)
+    if fmt.grid not in GRIDS:
+        return None
     grid = _core.Grid[fmt.grid]
     return _core.Format.packed(fmt.bits, fmt.group_width, grid, scale_type, fmt.width)
 
@@ -56,13 +60,18 @@ def _finished(out: Tensor, dtype: torch.dtype) -> Tensor:
     return out.double() if dtype is torch.float64 else out
 
 
+def _decode_widened(rows: Tensor, fmt: Format) -> Tensor:
+    data, wide = widen(rows, fmt)
+    return lookup(data, wide.spec, torch.arange(len(data), device=_CPU), None, torch.float32)
+
+
 def lookup(
     data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
+    if (fmt := _native(spec)) is None:
+        return reference.lookup(data, spec, ids, row_map, dtype, _decode_widened)
     out = _output(dtype, *ids.shape, arguments.check_lookup(data, spec, ids, row_map, dtype))
-    _core.lookup(
-        _native(spec), _lend(data), _lend(ids), _lend(row_map), _lend(out), torch.get_num_threads()
-    )
+    _core.lookup(fmt, _lend(data), _lend(ids), _lend(row_map), _lend(out), torch.get_num_threads())
     return _finished(out, dtype)
 
 
@@ -78,12 +87,12 @@ def bag(
     row_map: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    shape = arguments.check_bag(
-        data, spec, ids, offsets, mode, weights, padding_idx, include_last_offset, row_map, dtype
-    )
-    out = _output(dtype, *shape)
+    call = data, spec, ids, offsets, mode, weights, padding_idx, include_last_offset, row_map, dtype
+    if (fmt := _native(spec)) is None:
+        return reference.bag(*call, read=lookup)
+    out = _output(dtype, *arguments.check_bag(*call))
     _core.bags(
-        [_native(spec)],
+        [fmt],
         (_lend(data),),
         [_MODES[mode]],
         _lend(ids),
@@ -108,8 +117,10 @@ def many_bags(
     dtype: torch.dtype,
 ) -> Tensor:
     shape = arguments.check_many_bags(datas, specs, modes, ids, offsets, weights, dtype)
-    out = _output(dtype, *shape)
     formats, native_modes = _native_features(tuple(specs), tuple(modes))
+    if not all(formats):
+        return reference.many_bags(datas, specs, modes, ids, offsets, weights, dtype, pool=bag)
+    out = _output(dtype, *shape)
     _core.bags(
         formats,
         tuple(map(to_dlpack, datas)),
@@ -129,6 +140,8 @@ def many_bags(
 def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None) -> Tensor:
     rows = arguments.check_linear(data, spec, x, bias)
     fmt, shape = _native(spec), x.shape
+    if fmt is None:
+        return reference.linear(data, spec, x, bias, lookup)
     if forced_activations == "exact" or x.numel() // shape[-1] > _core.linear_token_limit(fmt):
         return reference.linear(data, spec, x, bias, lookup)
     out = _output(x.dtype, *shape[:-1], rows)

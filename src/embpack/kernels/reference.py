@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from embpack.errors import InputError, OutOfRangeError
-from embpack.formats import TIER_BITS, AdaptiveFormat, format_from_spec
+from embpack.formats import TIER_BITS, AdaptiveFormat, Format, format_from_spec
 from embpack.formats.packing import decode, unpack_rows
 from embpack.kernels import arguments
 
@@ -14,6 +14,7 @@ from embpack.kernels import arguments
 CHUNK_VALUES = 1 << 21
 
 Lookup = Callable[[Tensor, str, Tensor, Tensor | None, torch.dtype], Tensor]
+Decoder = Callable[[Tensor, Format], Tensor]
 
 
 def require(
@@ -68,7 +69,11 @@ def _decode_adaptive(data: Tensor, fmt: AdaptiveFormat, ids: Tensor) -> Tensor:
     return torch.where(tiers[:, None] > 0, transform.restore(coded) + transform.mean, 0.0)
 
 
-def _decode(data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None) -> Tensor:
+def _decode_packed(rows: Tensor, fmt: Format) -> Tensor:
+    return decode(unpack_rows(rows, fmt), fmt)
+
+
+def _decode(data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, read: Decoder) -> Tensor:
     fmt = format_from_spec(spec)
     rows = fmt.rows_of(data)
     _require_rows("id", ids, 0, rows if row_map is None else len(row_map))
@@ -76,12 +81,12 @@ def _decode(data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None) -> Ten
         mapped = row_map.index_select(0, ids).long()
         _require_rows("row_map entry", mapped, -1, rows)
         values = torch.zeros(len(ids), fmt.width, dtype=torch.float32, device=data.device)
-        values[mapped >= 0] = _decode(data, spec, mapped[mapped >= 0], None)
+        values[mapped >= 0] = _decode(data, spec, mapped[mapped >= 0], None, read)
         return values
     if isinstance(fmt, AdaptiveFormat):
         with torch.autocast(data.device.type, enabled=False):
             return _decode_adaptive(data, fmt, ids)
-    return decode(unpack_rows(data.index_select(0, ids), fmt), fmt)
+    return read(data.index_select(0, ids), fmt)
 
 
 def _chunks(count: int, width: int) -> Iterator[slice]:
@@ -90,13 +95,18 @@ def _chunks(count: int, width: int) -> Iterator[slice]:
 
 
 def lookup(
-    data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, dtype: torch.dtype
+    data: Tensor,
+    spec: str,
+    ids: Tensor,
+    row_map: Tensor | None,
+    dtype: torch.dtype,
+    read: Decoder = _decode_packed,
 ) -> Tensor:
     width = arguments.check_lookup(data, spec, ids, row_map, dtype)
     flat = ids.reshape(-1).long()
     out = data.new_empty((len(flat), width), dtype=dtype)
     for chunk in _chunks(len(flat), width):
-        out[chunk] = _decode(data, spec, flat[chunk], row_map)
+        out[chunk] = _decode(data, spec, flat[chunk], row_map, read)
     return out.view(*ids.shape, width)
 
 

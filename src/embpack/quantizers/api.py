@@ -67,7 +67,8 @@ def quantize(
         bits: 2, 3, 4, 5, 6 or 8. Gives a PackedTable.
         group_size: How many columns share a scale, or "row".
         grid: "symmetric" (the default for groups), "offset" (the default for rows),
-            "zero_point" or "centered".
+            "zero_point" or "centered"; or llama.cpp's "nonlinear", "nested", "nested_offset" or
+            "nested_nonlinear".
         scale_dtype: float16, bfloat16 or float32. By default the smallest that serves every row.
         method: "search" (the default) looks for the range with the least error; "minmax" is faster.
         budget: The most bits a weight, from 1.25 to 8.5, with every byte counted.

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from embpack.formats import Format
+from embpack.formats import GRIDS, Format
 from embpack.kernels import cpu
+from embpack.quantizers.feedback import encode_alone
 from embpack.quantizers.settings import Settings
 from embpack.quantizers.survey import Peaks, row_chunks
 
@@ -12,8 +13,12 @@ def _encode(weight: Tensor, fmt: Format, search: bool, signed: bool) -> tuple[Te
     data, peaks = cpu.empty_bytes(len(weight), fmt.row_bytes), Peaks()
     for start, rows in row_chunks(weight):
         out = data[start : start + len(rows)]
-        largest = cpu.encode(rows, fmt, out, search=search, signed_scales=signed)
-        peaks |= Peaks.of_rows(largest, start)
+        if fmt.grid in GRIDS:
+            largest = cpu.encode(rows, fmt, out, search=search, signed_scales=signed)
+            peaks |= Peaks.of_rows(largest, start)
+        else:
+            peaks |= Peaks.of_rows(cpu.row_peaks(rows), start)
+            encode_alone(rows, fmt, out, search=search)
     return data, peaks
 
 

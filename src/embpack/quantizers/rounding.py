@@ -1,5 +1,6 @@
 """Rounding with error feedback: later columns make up for what earlier ones lost (as in GPTQ)."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -54,16 +55,17 @@ class Feedback(NamedTuple):
         return Feedback(self.carry[columns, columns], self.cost[columns])
 
 
-def round_columns(columns: Tensor, carry: Tensor, max_code: int) -> Tensor:
-    """Round `[width, rows]` values to codes from 0 to `max_code`. The errors replace `columns`."""
-    codes = torch.empty_like(columns)
+def round_columns(columns: Tensor, carry: Tensor, nearest: Callable[[Tensor], Tensor]) -> Tensor:
+    """Round `[width, rows]` values to their `nearest` levels. The errors replace `columns`."""
+    levels = torch.empty_like(columns)
     for start in range(0, len(columns), _BLOCK):
         stop = min(start + _BLOCK, len(columns))
         if start:
             columns[start:stop].addmm_(carry[start:stop, :start], columns[:start], alpha=-1)
         for j in range(start, stop):
-            column, code = columns[j], codes[j]
+            column = columns[j]
             if j > start:
                 column.addmv_(columns[start:j].T, carry[j, start:j], alpha=-1)
-            column.sub_(torch.round(column, out=code).clamp_(0, max_code))
-    return codes
+            levels[j] = level = nearest(column)
+            column.sub_(level)
+    return levels

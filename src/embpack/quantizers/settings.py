@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from itertools import product
 from numbers import Real
-from typing import Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 
 from embpack.errors import InputError, option
 from embpack.formats import CODES, GRIDS, SCALE_DTYPES, TIER_BITS, Codes, Format, Grid, GroupSize
+from embpack.formats.ggml import BLOCK, GGML_GRIDS, GGML_TYPES
 from embpack.formats.targets import get_target
 from embpack.quantizers.survey import Peaks
 
@@ -19,6 +20,7 @@ T = TypeVar("T")
 METHODS: tuple[Method, ...] = get_args(Method)
 BITS = (2, 3, 4, 5, 6, 8)
 TIERS = TIER_BITS[1:]
+_GROUP_GRIDS: tuple[Grid, ...] = ("symmetric", "zero_point", "offset")
 DEFAULT_BUDGET = 4.25
 LEAST_BUDGET, MOST_BUDGET = 1.25, 8.5
 
@@ -58,7 +60,7 @@ class Settings:
             self._check_adaptive()
         if self.target is not None:
             get_target(self.target)
-        self._candidates(width=1)  # Format checks the remaining fields
+        self._candidates(width=BLOCK)  # Format checks the remaining fields
 
     def _check_trellis(self) -> None:
         if self.codes not in CODES:
@@ -124,23 +126,37 @@ class Settings:
     def _candidates(self, width: int) -> list[Format]:
         """Every format that agrees with what was given, the preferred first."""
         formats = []
-        group_sizes: tuple[GroupSize, ...] = _given_or(self.group_size, 32, "row", 16)
-        for bits, group_size in product(_given_or(self.bits, 4, 8), group_sizes):
-            grids = GRIDS if group_size == "row" else ("symmetric", "zero_point", "offset")
-            for grid in _given_or(self.grid, *grids):
-                # Offsets need float32's precision; per row at 8 bits, so does PyTorch's layout.
-                dtypes = [torch.float16, torch.bfloat16, torch.float32]
-                if grid == "offset":
-                    dtypes = [torch.float16, torch.float32]
-                    if bits == 8 and group_size == "row":
-                        dtypes.reverse()
-                formats += [
-                    Format(
-                        bits=bits, group_size=group_size, grid=grid, scale_dtype=dtype, width=width
-                    )
-                    for dtype in _given_or(self.scale_dtype, *dtypes)
-                ]
+        for bits, group_size, grid in self._layouts(width):
+            dtypes = [torch.float16, torch.bfloat16, torch.float32]
+            # Offsets need float32's precision; per row at 8 bits, so does PyTorch's layout.
+            if grid == "offset" and self.target != "mlx":
+                dtypes = [torch.float16, torch.float32]
+                if bits == 8 and group_size == "row":
+                    dtypes.reverse()
+            formats += [
+                Format(bits=bits, group_size=group_size, grid=grid, scale_dtype=dtype, width=width)
+                for dtype in _given_or(self.scale_dtype, *dtypes)
+            ]
         return formats
+
+    def _layouts(self, width: int) -> list[tuple[int, GroupSize, Any]]:
+        sizes = _given_or(self.group_size, *((64, 32) if self.target == "mlx" else (32, "row", 16)))
+        even = [
+            (bits, size, grid)
+            for bits, size in product(_given_or(self.bits, 4, 8), sizes)
+            for grid in _given_or(self.grid, *(GRIDS if size == "row" else _GROUP_GRIDS))
+        ]
+        ggml: list[Any] = [
+            layout
+            for layout in GGML_TYPES
+            if layout.grid in _given_or(self.grid, *GGML_GRIDS)
+            and self.bits in (None, layout.bits)
+            and self.group_size in (None, layout.group_size)
+        ]
+        ggml.sort(key=lambda layout: abs(layout.bits - 4))
+        if self.grid in GGML_GRIDS:
+            return ggml or even  # which Format then refuses, with what this grid has
+        return even if width % BLOCK else even + ggml
 
     def packed_format(self, width: int, peaks: Peaks | None = None) -> Format:
         """The preferred format that the target takes, with a scale type that holds `peaks`."""

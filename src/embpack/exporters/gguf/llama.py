@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from embpack.errors import InputError
-from embpack.exporters.gguf.tensors import HEAD, TABLE, Encoded, encode_floats, encode_table
+from embpack.exporters.gguf.blocks import HEAD, TABLE, Encoded, encode_floats, encode_table
 from embpack.exporters.gguf.vocabulary import add_vocabulary, refuse_writing_whole
 from embpack.extras import require
 from embpack.nn import QuantizedModule

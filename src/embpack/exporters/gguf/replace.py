@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from embpack.errors import InputError, MissingFileError, option
-from embpack.exporters.gguf.tensors import HEAD, TABLE, encode_table
+from embpack.exporters.gguf.blocks import HEAD, TABLE, encode_table
 from embpack.extras import require
 from embpack.nn import QuantizedEmbedding, QuantizedModule
 from embpack.tables import Table

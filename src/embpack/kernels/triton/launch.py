@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from embpack.errors import OutOfRangeError
-from embpack.formats import TIER_BITS, AdaptiveFormat, Format, dtype_name, format_from_spec
+from embpack.formats import GRIDS, TIER_BITS, AdaptiveFormat, Format, dtype_name, format_from_spec
 from embpack.formats.transform import hadamard_windows
 from embpack.kernels import reference
 from embpack.kernels.triton import programs
@@ -62,7 +62,8 @@ class DeviceTable:
         fmt = self.format
         if isinstance(fmt, AdaptiveFormat):
             return fmt.rows > fmt.tier_rows[0] and fmt.codes == "even"
-        return self.rows > 0 and (fmt.groups == 1 or fmt.group_width % 8 == 0)
+        whole_octets = fmt.groups == 1 or fmt.group_width % 8 == 0
+        return self.rows > 0 and whole_octets and fmt.grid in GRIDS
 
     def _tiers(self) -> Iterator[tuple[Tensor, programs.Layout, int, int]]:
         """Each tier's rows, their layout, the tier's number and its row count."""
