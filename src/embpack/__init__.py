@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from embpack import _hooks
 
 if TYPE_CHECKING:
+    from embpack.api import dequantize as dequantize
     from embpack.api import load as load
     from embpack.api import quantize_model as quantize_model
     from embpack.api import save as save
@@ -34,6 +35,7 @@ _HOMES = {
     "PackedTable": "tables",
     "TableCollection": "tables",
     "convert": "ptq",
+    "dequantize": "api",
     "evaluate": "evaluation",
     "export": "exporters",
     "from_fused": "tables",

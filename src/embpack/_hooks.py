@@ -13,6 +13,9 @@ from types import ModuleType
 _FOLLOWERS = {
     # from_pretrained looks for a model's quantization method here.
     "transformers.quantizers.auto": ("embpack.integrations.transformers.quantizer",),
+    # These two would pass over quantized weights in silence.
+    "peft": ("embpack.integrations.adapters",),
+    "transformers.trainer": ("embpack.integrations.transformers.trainer",),
     # torch.export.load looks for a program's operators here.
     "torch._export.serde.serialize": ("embpack.kernels", "embpack.nn.activations"),
 }
@@ -22,7 +25,7 @@ def _follow(name: str) -> None:
     for follower in _FOLLOWERS[name]:
         try:
             import_module(follower)
-        except ImportError as error:  # must not break a program that only happens to import us
+        except (ImportError, AttributeError) as error:  # another release of it must still import
             warnings.warn(f"embpack could not register with {name}: {error}", stacklevel=2)
 
 

@@ -1,6 +1,6 @@
 """The verbs that work on whole models and on files."""
 
 from embpack.api.files import load, save
-from embpack.api.models import quantize_model
+from embpack.api.models import dequantize, quantize_model
 
-__all__ = ["load", "quantize_model", "save"]
+__all__ = ["dequantize", "load", "quantize_model", "save"]

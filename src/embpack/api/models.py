@@ -1,20 +1,27 @@
-"""`quantize_model`."""
+"""`quantize_model`, and its way back."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from embpack.errors import InputTypeError
 from embpack.formats import Grid, GroupSize
 from embpack.integrations.kinds import kind_of
+from embpack.integrations.transformers.structure import has_adapter
 from embpack.model import Kind, Quantization, Report, Request
+from embpack.model.overrides import WEIGHT, Matcher
 from embpack.model.planning import Planner
 from embpack.model.request import DEFAULT_FIT_TOKENS, Globs, Importance, Overrides
+from embpack.nn import module_kind
+from embpack.nn.swap import packed_tables, unpack_tables
 from embpack.progress import Lines, listening
 from embpack.ptq.session import Session
 from embpack.ptq.specs import Recipe, get_recipe
 from embpack.quantizers.settings import Method
+
+M = TypeVar("M", bound=nn.Module)
 
 
 def plan_quantization(kind: Kind, request: Request) -> Quantization:
@@ -79,3 +86,27 @@ def quantize_model(
     request = Request.of(**keywords | {"recipe": None if recipe is None else get_recipe(recipe)})
     with listening(progress and Lines(progress)):
         return plan_quantization(kind_of(model, tokenizer), request).run()
+
+
+def dequantize(model: M, *, only: Globs = None) -> M:
+    """Turn a model's quantized modules back into float ones, in place. Returns the model.
+
+    The weights are the decoded values. Tied modules share one Parameter, and no activation is
+    rounded. The weights train, unless the model has an adapter.
+
+    Args:
+        only: Globs of the modules to turn back, with those tied to them. The others stay packed.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputTypeError(
+            f"dequantize takes a model, got {type(model).__name__}; a table has .dequantize()"
+        )
+    tables = packed_tables(model)
+    if only is not None:
+        matcher = Matcher(model, lambda module: [WEIGHT] if module_kind(module) else [], id)
+        globs = [only] if isinstance(only, str) else only
+        chosen = {module for glob in globs for module in matcher.modules(glob)}
+        tables = {n: t for n, t in tables.items() if chosen & set(map(model.get_submodule, n))}
+    unpack_tables(model, tables, trainable=not has_adapter(model))
+    kind_of(model).adopt_tables()
+    return model

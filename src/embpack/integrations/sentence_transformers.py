@@ -91,6 +91,6 @@ def adopt_static_modules(model: nn.Module) -> None:
     for module in _static_modules(model):
         from embpack.integrations.static_embedding import QuantizedStaticEmbedding
 
-        is_stock = type(module) is QuantizedStaticEmbedding.__base__
-        if is_stock and isinstance(module.embedding, QuantizedModule):
-            module.__class__ = QuantizedStaticEmbedding
+        classes = QuantizedStaticEmbedding.__bases__[0], QuantizedStaticEmbedding
+        if type(module) in classes:
+            module.__class__ = classes[isinstance(module.embedding, QuantizedModule)]

@@ -121,6 +121,7 @@ class Quantization:
         fitted = {weight: weight.current_table() for weight in self.weights}
         return {name: table for weight, table in fitted.items() for name in weight.names}
 
+    @torch.inference_mode(False)  # or no gradient would pass a folded norm later
     def swap(self) -> Report:
         entries = tuple(weight.entry() for weight in self.weights)
         self.kind.record_source()

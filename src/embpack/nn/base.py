@@ -40,9 +40,19 @@ def table_from_codes(codes: Tensor, fmt: AnyFormat, dtype: torch.dtype) -> Table
     return table
 
 
-def _format_from_state(spec: Tensor | None) -> AnyFormat:
-    if spec is None:
-        raise InputError(f"it has no {FORMAT_KEY} beside it; load float weights before quantizing")
+def _format_from_state(codes: Tensor, spec: Tensor | None, own: Table) -> AnyFormat:
+    if codes.is_floating_point():
+        raise InputError(
+            f"it is float, with no {FORMAT_KEY} beside it; load float weights before quantizing, "
+            "or call embpack.dequantize(model) first"
+        )
+    if spec is None:  # a saved model's tensors, as Trainer resumes from: formats are in the header
+        if own.data.is_meta or not torch.equal(codes.flatten().to(own.device), own.data.flatten()):
+            raise InputError(
+                f"it is another table than this module's, and has no {FORMAT_KEY} beside it; "
+                "load its folder with embpack.load"
+            )
+        return own.format
     if spec.dtype != torch.uint8 or spec.dim() != 1:
         raise InputError(f"a format is 1-D uint8, got {dtype_name(spec.dtype)} {list(spec.shape)}")
     return format_from_spec(bytes(spec.tolist()).decode())
@@ -99,6 +109,10 @@ class QuantizedModule(nn.Module):
         self._buffers[BUFFER] = table.data
         _HOLDERS.setdefault(table.data, WeakSet()).add(self)
 
+    def _release(self) -> None:
+        _HOLDERS.get(self._buffers.pop(BUFFER), set()).discard(self)
+        del self._layout
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._hold(self.table)
@@ -142,7 +156,8 @@ class QuantizedModule(nn.Module):
             missing_keys += [key for key in keys if key not in state_dict]
             return
         try:
-            table = table_from_codes(codes.detach(), _format_from_state(spec), self._layout.dtype)
+            fmt = _format_from_state(codes, spec, self.table)
+            table = table_from_codes(codes.detach(), fmt, self._layout.dtype)
             if not local_metadata.get("assign_to_params_buffers"):
                 table = table.with_data(table.data.to(self.table.device, copy=True))
             self.table = table

@@ -18,6 +18,7 @@ _CLASSES: dict[ModuleKind, tuple[type[nn.Module], type[QuantizedModule]]] = {
     "bag": (nn.EmbeddingBag, QuantizedEmbeddingBag),
     "linear": (nn.Linear, QuantizedLinear),
 }
+_TRANSPOSED_CLASS = "_transposed_class"  # what a QuantizedLinear was before, if GPT-2's Conv1D
 
 # Users' own classes that read a 2-D `weight` as one of the kinds above; see ptq.register_wrapper.
 OTHER_KINDS: dict[type[nn.Module], ModuleKind] = {}
@@ -115,7 +116,21 @@ def pack_module(module: nn.Module, table: Table) -> None:
     if not isinstance(module, QuantizedModule):
         if is_transposed_linear(module):
             vars(module).update(out_features=table.rows, in_features=table.width)
+            vars(module)[_TRANSPOSED_CLASS] = type(module)
         float_class: type = type(module)
         module.__class__ = _quantized_class(float_class)
         del own_parameters(module)["weight"]
     QuantizedModule._hold(module, table)  # type: ignore[arg-type]
+
+
+def unpack_module(module: Any, weight: nn.Parameter) -> None:
+    """Undo `pack_module`, with this `[rows, width]` matrix as the weight."""
+    float_class = next(c for c in type(module).__mro__ if not issubclass(c, QuantizedModule))
+    if _TRANSPOSED_CLASS in vars(module):
+        float_class = vars(module).pop(_TRANSPOSED_CLASS)
+        weight = nn.Parameter(weight.T.contiguous(), weight.requires_grad)
+    module._release()
+    module.__class__ = float_class
+    others = dict(parameters := own_parameters(module))
+    parameters.clear()
+    parameters.update({"weight": weight, **others})  # an optimizer's saved state goes by order

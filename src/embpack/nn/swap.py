@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import nn
 
 from embpack.errors import InputError, naming
+from embpack.nn.activations import PLACES, detach
 from embpack.nn.base import QuantizedModule
-from embpack.nn.conversion import check_packable, pack_module
+from embpack.nn.conversion import check_packable, pack_module, unpack_module
+from embpack.nn.recipe_state import restore
 from embpack.tables import Table
 
 
@@ -33,3 +36,18 @@ def packed_tables(model: nn.Module) -> dict[tuple[str, ...], Table]:
             table = module.table
             groups.setdefault(id(table.data), ([], table))[0].append(name)
     return {tuple(names): table for names, table in groups.values()}
+
+
+@torch.inference_mode(False)
+def unpack_tables(
+    model: nn.Module, tables: Mapping[tuple[str, ...], Table], *, trainable: bool
+) -> None:
+    """Make these of `packed_tables(model)` float weights again: all, or none if memory runs out."""
+    weights = {names: nn.Parameter(t.dequantize(), trainable) for names, t in tables.items()}
+    for names, weight in weights.items():
+        for module in {model.get_submodule(name) for name in names}:
+            unpack_module(module, weight)
+            for place in PLACES:
+                detach(module, place)
+    if tables and not packed_tables(model):
+        restore(model, None)

@@ -25,8 +25,8 @@ _DESCRIPTIVE = ("is_", "new_", "grad", "layout", "element_size", "itemsize", "ne
 
 def refuse_write(*_: object) -> NoReturn:
     raise InputTypeError(
-        "a quantized weight is read-only: change the float model and quantize it again, "
-        "or assign another table to the module's `table`"
+        "a quantized weight is read-only: call embpack.dequantize(model) first and quantize it "
+        "again afterwards, or assign another table to the module's `table`"
     )
 
 

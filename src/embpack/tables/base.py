@@ -21,6 +21,15 @@ def _refuse_max_norm(max_norm: float | None) -> None:
         raise InputError("max_norm rewrites rows in place; renormalize them before quantizing")
 
 
+def _fit_for_autograd(data: Tensor) -> Tensor:
+    """The same bytes. Autograd refuses to keep a tensor that was made under `inference_mode`."""
+    if torch.compiler.is_compiling() or type(data) is not Tensor or not data.is_inference():
+        return data
+    with torch.inference_mode(False):
+        blank = torch.empty(0, dtype=data.dtype, device=data.device)
+        return blank.set_(data.untyped_storage(), data.storage_offset(), data.shape)
+
+
 class Table:
     """A frozen `[rows, width]` matrix, held as one uint8 tensor `data` and its `format`.
 
@@ -31,7 +40,7 @@ class Table:
         _require_tensor("data", data)
         self.rows = format.rows_of(data)
         self.width = format.width
-        self.data = data.contiguous()
+        self.data = _fit_for_autograd(data.contiguous())
         self.format = format
         self.spec = format.spec
         self.dtype = dtype

@@ -10,6 +10,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 from embpack import kernels
 from embpack.nn import QuantizedEmbeddingBag, QuantizedModule
 from embpack.nn.base import BUFFER
+from embpack.torch_internals import has_forward_hooks
 
 
 def _batchable(bag: nn.Module) -> bool:
@@ -17,7 +18,7 @@ def _batchable(bag: nn.Module) -> bool:
     return (
         type(bag) is QuantizedEmbeddingBag
         and bag.padding_idx is None
-        and not (bag._forward_hooks or bag._forward_pre_hooks)
+        and not has_forward_hooks(bag)
     )
 
 
@@ -80,9 +81,9 @@ class QuantizedEmbeddingBagCollection(EmbeddingBagCollection):
 
 def convert_collections(model: nn.Module) -> None:
     """A subclass keeps its own `forward`, which reaches each quantized table by itself."""
+    classes = EmbeddingBagCollection, QuantizedEmbeddingBagCollection
     module: Any
     for module in model.modules():
-        if type(module) is EmbeddingBagCollection and any(
-            isinstance(bag, QuantizedModule) for bag in module.embedding_bags.values()
-        ):
-            module.__class__ = QuantizedEmbeddingBagCollection
+        if type(module) in classes:
+            bags = module.embedding_bags.values()
+            module.__class__ = classes[any(isinstance(bag, QuantizedModule) for bag in bags)]

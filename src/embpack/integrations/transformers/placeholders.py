@@ -6,18 +6,22 @@ mapped bytes stand in as a Parameter that its loader does not see, and the swap 
 
 import re
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
 
 from embpack.errors import InputError
+from embpack.integrations.transformers import internals
 from embpack.nn import float_matrix
 from embpack.nn.conversion import check_packable
 from embpack.nn.recipe_state import restore
 from embpack.nn.swap import swap_tables
 from embpack.storage.manifest import Stored, weight_key
 from embpack.tables import Table
+
+_FORGOTTEN = "_embpack_float_ties"
 
 
 def _renamer(model: Any) -> Callable[[str], str | None]:
@@ -63,7 +67,17 @@ def forget_ties(model: Any, modules: set[nn.Module]) -> None:
         }
         kept = {target: source for target, source in ties.items() if not {target, source} & keys}
         if kept != ties:
-            owner.all_tied_weights_keys, owner._tied_weights_keys = kept, dict(kept)
+            vars(owner)[_FORGOTTEN] = vars(owner).get(_FORGOTTEN, {}) | ties
+            internals.set_tied_weights(owner, kept)
+
+
+def recall_ties(model: Any) -> None:
+    """Undo `forget_ties` for the weights that are Parameters again."""
+    for owner in model.modules():
+        for pair in vars(owner).get(_FORGOTTEN, {}).items():
+            target, source = attrgetter(*pair)(owner)
+            if isinstance(target, nn.Parameter) and target is source:
+                internals.set_tied_weights(owner, owner.all_tied_weights_keys | dict([pair]))
 
 
 def _hide_weight(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
@@ -75,7 +89,7 @@ def _stand_in(table: Table) -> nn.Parameter:
     per_row = table.nbytes // table.rows
     rows = table.data.flatten()[: table.rows * per_row].view(table.rows, per_row)
     parameter = nn.Parameter(rows, requires_grad=False)
-    parameter._is_hf_initialized = True  # type: ignore[attr-defined]
+    internals.mark_initialized(parameter)
     return parameter
 
 
@@ -102,10 +116,7 @@ class Placeholders:
         for name, table in self._tables.items():
             model.get_submodule(name).weight = stand_ins[table]
         keys = [weight_key(names[0]) for names in stored.tables]
-        model._keys_to_ignore_on_load_unexpected = {
-            *(model._keys_to_ignore_on_load_unexpected or ()),
-            *(f"^{re.escape(key)}$" for key in (*keys, *tables)),
-        }
+        internals.ignore_unexpected_keys(model, (f"^{re.escape(k)}$" for k in (*keys, *tables)))
 
     def swap(self, model: Any) -> None:
         for hook in self._hooks:
@@ -133,5 +144,5 @@ class Placeholders:
         if not hasattr(model, "hf_device_map"):
             return next(p.device for p in model.parameters() if p.is_floating_point())
         if module.weight.is_meta:  # offloaded, but a table stays where its module runs
-            return torch.device(module._hf_hook.execution_device)
+            return internals.execution_device(module)
         return module.weight.device

@@ -13,13 +13,16 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from embpack.errors import InputError
-from embpack.integrations.transformers.placeholders import Placeholders, forget_ties
+from embpack.integrations.transformers import internals
+from embpack.integrations.transformers.placeholders import Placeholders, forget_ties, recall_ties
 from embpack.integrations.transformers.revisions import record_revision, revision_of
 from embpack.integrations.transformers.structure import (
+    has_adapter,
     is_transformers_model,
     outermost_models,
 )
 from embpack.nn import QuantizedModule
+from embpack.nn.swap import packed_tables, unpack_tables
 from embpack.storage.alignment import align_parameters
 from embpack.storage.manifest import FORMAT_VERSION, check_version, read_stored
 from embpack.storage.modules import stored_state
@@ -77,10 +80,16 @@ class EmbpackQuantizer(HfQuantizer):
         model.is_quantized = False  # it would make transformers refuse half() and float()
         return model
 
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        """For transformers' own `model.dequantize()`."""
+        unpack_tables(model, packed_tables(model), trainable=not has_adapter(model))
+        adopt(model)
+        return model if dtype is None else model.to(dtype)
+
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter will be saved
+        if internals.has_loaded_adapter(model):  # only the adapter will be saved
             return model.state_dict(), {}
-        model._weight_conversions = []  # keys must stay the module names that the metadata lists
+        internals.keep_keys_on_saving(model)  # the metadata lists them
         model.config.quantization_config = self.quantization_config
         return stored_state(model, model.state_dict())
 
@@ -108,6 +117,16 @@ def _mark(model: Any) -> None:
             module.hf_quantizer = quantizer
 
 
+def _unmark_float_models(model: Any) -> None:
+    for inner in filter(is_transformers_model, model.modules()):
+        quantizer = getattr(inner, "hf_quantizer", None)
+        if isinstance(quantizer, EmbpackQuantizer) and not _quantized_modules(inner):
+            del inner.hf_quantizer
+            vars(inner).pop("quantization_method", None)
+            if not _quantized_modules(model):
+                vars(inner.config).pop("quantization_config", None)
+
+
 def _quantized_modules(model: nn.Module) -> set[nn.Module]:
     return {module for module in model.modules() if isinstance(module, QuantizedModule)}
 
@@ -115,6 +134,8 @@ def _quantized_modules(model: nn.Module) -> set[nn.Module]:
 def adopt(module: nn.Module) -> None:
     """Bring transformers' own records up to date with the tables of the models in `module`."""
     for model in outermost_models(module):
+        recall_ties(model)
+        _unmark_float_models(model)
         if quantized := _quantized_modules(model):
             forget_ties(model, quantized)
             align_parameters(model)

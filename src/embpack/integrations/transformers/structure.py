@@ -69,3 +69,8 @@ def context_length(model: Any, wanted: int) -> int:
     """`wanted`, or less if the model has fewer positions. RoBERTa's kind reserves two."""
     limit = position_limit(model)
     return wanted if limit is None else max(2, min(wanted, limit - 2))
+
+
+def has_adapter(model: nn.Module) -> bool:
+    """Whether peft has put an adapter on the model, or on one inside it."""
+    return any(getattr(module, "peft_config", None) for module in model.modules())
