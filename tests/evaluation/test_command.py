@@ -129,7 +129,7 @@ def test_a_source_that_moved_is_named_with_the_remedy(cli, folders, tmp_path):
 def test_quantize_prints_the_figures_that_eval_gives(cli, folders, tmp_path):
     flags = ["-o", tmp_path / "out", "--bits", 4, "--method", "search"]
     summary = cli("quantize", folders / "lm", *flags)[1]
-    figures = cli("eval", tmp_path / "out")[1]
+    figures = cli("eval", tmp_path / "out")[1].partition("\n")[2]  # less the reference's name
     assert "logit SQNR" in figures
     assert figures in summary
 

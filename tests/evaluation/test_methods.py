@@ -183,7 +183,7 @@ def test_the_summary_suits_each_kind_of_model_and_sees_the_bits(request, name, p
         ({"methods": []}, ValueError, "methods is empty"),
         ({"methods": ["similarity"]}, ValueError, "needs an encoder.*fit it: .*sqnr"),
         ({"methods": ["perplexity"]}, ValueError, 'text="FILE"'),
-        ({"reference": None}, ValueError, "--reference"),
+        ({"reference": None}, ValueError, "reference="),
         ({"reference": 3}, TypeError, "got int"),
         ({"tokenizer": None}, ValueError, "tokenizer="),
         ({"promt": "x"}, TypeError, "no option 'promt'"),

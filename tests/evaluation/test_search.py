@@ -64,5 +64,5 @@ def test_tables_too_small_for_any_budget():
     [{}, {"max_kl": 0}, {"max_kl": math.nan}, {"min_cosine": 1}, {"max_kl": 1, "min_cosine": 0.5}],
 )
 def test_senseless_goals(limits):
-    with pytest.raises(ValueError, match=r"--max-kl|--min-cosine"):
+    with pytest.raises(ValueError, match=r"max_kl=|min_cosine="):
         Goal(**limits)

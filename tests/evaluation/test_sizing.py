@@ -32,9 +32,9 @@ def chosen_budget(out):
 def test_max_kl_calibrates_once_and_finds_about_the_smallest_budget(
     cli, folders, tmp_path, monkeypatch
 ):
-    calls, calibrate = [], choosing.calibrate_plan
+    calls, calibrate = [], choosing.Quantization.calibrate
     monkeypatch.setattr(
-        choosing, "calibrate_plan", lambda *a, **k: calls.append(1) or calibrate(*a, **k)
+        choosing.Quantization, "calibrate", lambda q: calls.append(1) or calibrate(q)
     )
     flags = ["--max-kl", 0.01, "--report", tmp_path / "r.html"]
     status, out, _ = cli("quantize", folders / "lm", "-o", tmp_path / "found", *flags)

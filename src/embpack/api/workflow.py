@@ -10,6 +10,7 @@ from embpack.api.models import plan_quantization
 from embpack.errors import Error, InputError, NotAFolderError, option
 from embpack.integrations.folders import check_savable
 from embpack.integrations.kinds import kind_of
+from embpack.integrations.kinds.with_media import is_media
 from embpack.integrations.opening import StoredModel
 from embpack.model import Kind, Report, Request
 from embpack.model.planning import causes
@@ -43,8 +44,8 @@ def _check_paths(job: Job) -> None:
     check_output(job.output, force=job.force)
     if job.output.is_file():
         raise NotAFolderError(f"{job.output} is a file, and a model is saved as a folder")
-    if job.request.calibration is not None:
-        check_text(job.request.calibration)
+    if (given := job.request.calibration) is not None and not is_media(given):
+        check_text(given)
 
 
 def _quantize(kind: Kind, request: Request, goal: Goal | None) -> tuple[Report, Search | None]:

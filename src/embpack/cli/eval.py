@@ -9,13 +9,28 @@ import typer
 from typer.core import TyperCommand
 
 from embpack.cli.figures import say_results, say_results_json
-from embpack.cli.printing import note, quiet_libraries
+from embpack.cli.printing import note, quiet_libraries, say
 from embpack.errors import InputError
 
 GATE_MISSED = 1
 _LISTS = ("--methods", "--tasks")
-_BUILT_IN = {"prompt", "sqnr", "perplexity", "tasks", "similarity", "layers"}
-_READERS = {"text": {"perplexity", "similarity"}, "pairs": {"similarity"}, "tasks": {"tasks"}}
+_BUILT_IN = {
+    "prompt",
+    "sqnr",
+    "perplexity",
+    "tasks",
+    "similarity",
+    "layers",
+    "answers",
+    "media",
+    "images",
+}
+_READERS = {
+    "text": {"perplexity", "similarity", "answers"},
+    "pairs": {"similarity", "answers"},
+    "media": {"media", "images"},
+    "tasks": {"tasks"},
+}
 
 
 class EvalCommand(TyperCommand):
@@ -51,8 +66,8 @@ def evaluate(
     methods: Annotated[
         list[str] | None,
         _option(
-            "Any of prompt, sqnr, perplexity, tasks, similarity, layers, or an installed one. "
-            "By default sqnr (similarity for an encoder), and what the other flags call for.",
+            "Any of prompt, sqnr, perplexity, tasks, similarity, answers, media, images, layers, "
+            "or an installed one. By default those for MODEL's kind and for the other flags.",
             "NAME...",
         ),
     ] = None,
@@ -70,11 +85,12 @@ def evaluate(
     seed: Annotated[int, _option("For sampling.")] = 0,
     max_new_tokens: Annotated[int, _option("For prompt.")] = 48,
     text: Annotated[
-        Path | None, _option("UTF-8 text for perplexity; a text a line for similarity.", "FILE")
+        Path | None, _option("UTF-8 text for perplexity; else a text a line.", "FILE")
     ] = None,
     max_tokens: Annotated[int | None, _option("Score only so many tokens of --text.")] = None,
-    pairs: Annotated[
-        Path | None, _option("CSV or TSV for similarity: two texts and a score.", "FILE")
+    pairs: Annotated[Path | None, _option("CSV or TSV: two texts and a score.", "FILE")] = None,
+    media: Annotated[
+        Path | None, _option("A sound or an image, or a folder of them.", "PATH")
     ] = None,
     tasks: Annotated[list[str] | None, _option("lm-eval's tasks.", "NAME...")] = None,
     limit: Annotated[
@@ -121,6 +137,7 @@ def evaluate(
         text=text,
         max_tokens=max_tokens,
         pairs=pairs,
+        media=media,
         tasks=_names(tasks),
         limit=limit,
         num_fewshot=num_fewshot,
@@ -141,6 +158,7 @@ def evaluate(
         done = run_methods(model, reference, names, options, tokenizer=tokenizer, gates=gates)
     _note_unread(options, set(done.results))
     verdicts = gates.judge(done.results)
+    say(done.against, error=as_json)
     (say_results_json if as_json else say_results)(done.results)
     for verdict in verdicts:
         note(verdict)
@@ -172,6 +190,7 @@ def _write_report(path: Path, model: str, reference: str | None, done: Any, verd
         reference=original,
         tokenizer=done.model.tokenizer,
         verdicts=verdicts,
+        against=done.against,
     )
     note(f"Wrote {path}")
 

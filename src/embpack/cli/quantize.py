@@ -96,7 +96,8 @@ def quantize(
         _option("NAME", "Keep to what onnx, qnn, executorch, circle, gguf, acc or fbgemm takes."),
     ] = None,
     calibration: Annotated[
-        Path | None, _option("FILE", "UTF-8 text to calibrate on, beside the model's own samples.")
+        Path | None,
+        _option("PATH", "UTF-8 text, sounds or images to calibrate on, beside own samples."),
     ] = None,
     importance: Annotated[
         Path | None, _option("FILE", "Adaptive: each row's access count, as .npy or .safetensors.")

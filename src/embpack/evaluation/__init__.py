@@ -5,10 +5,17 @@ from embpack.evaluation.flow import evaluate, summarize
 from embpack.evaluation.gates import Gates
 from embpack.evaluation.registry import register_method
 from embpack.evaluation.run import Run
-from embpack.evaluation.runners import CachedRunner, InfillRunner, LogitsRunner, VectorRunner
+from embpack.evaluation.runners import (
+    AnswerRunner,
+    CachedRunner,
+    InfillRunner,
+    LogitsRunner,
+    VectorRunner,
+)
 from embpack.model.twins import twin
 
 __all__ = [
+    "AnswerRunner",
     "CachedRunner",
     "Gates",
     "InfillRunner",

@@ -1,4 +1,4 @@
-"""How far one model's logits are from another's, summed over any number of positions."""
+"""How far one model's scores are from another's, summed over any number of positions."""
 
 import math
 from typing import Any
@@ -74,3 +74,15 @@ def token_text(tokenizer: Any, index: int) -> str:
     text = tokenizer.decode([index])
     is_fragment = not text or "\ufffd" in text
     return tokenizer.convert_ids_to_tokens(index) if is_fragment else text
+
+
+def spearman(a: Tensor, b: Tensor) -> float:
+    """Rank correlation, with ties given their mean rank."""
+    if a.isnan().any() or len(a) < 2:
+        return torch.nan
+    return float(torch.corrcoef(torch.stack([_ranks(a), _ranks(b)]))[0, 1])
+
+
+def _ranks(values: Tensor) -> Tensor:
+    _, inverse, counts = values.unique(return_inverse=True, return_counts=True)
+    return (counts.cumsum(0) - (counts.double() - 1) / 2)[inverse]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from os import PathLike
 from typing import Any
 
 from embpack.errors import InputError, InputTypeError, option
@@ -12,6 +13,7 @@ from embpack.evaluation.run import Progress, Run
 from embpack.evaluation.runners import LogitsRunner, Subject
 from embpack.evaluation.subjects import Model, open_subjects
 from embpack.integrations.kinds.encoder import no_tokenizer
+from embpack.nn.swap import packed_tables
 from embpack.progress import Lines, Listener, listening, note, status
 
 Results = dict[str, Figures]
@@ -19,10 +21,10 @@ Results = dict[str, Figures]
 SUMMARY_TOKENS = 24
 
 
-def _no_reference(needer: str) -> InputError:
+def _no_reference(needer: str, subject: Subject) -> InputError:
     return InputError(
-        f"{needer} compares with a float model, and this model does not say what it was made "
-        f"from: name one with {option('reference')}"
+        f"{needer} compares with a float model, and {subject.why_no_reference}: "
+        f"name one with {option('reference')}"
     )
 
 
@@ -31,6 +33,7 @@ class Evaluation:
     model: Subject
     reference: Subject | None
     results: Results
+    against: str  # a line that names the reference
 
 
 def evaluate(
@@ -50,20 +53,20 @@ def evaluate(
         model: A module, a runner, a hub name, a folder or an exported file.
         reference: The float model, in any of those forms. For a folder or file, it defaults to
             the model that this was made from.
-        methods: "prompt", "sqnr", "perplexity", "tasks", "similarity", "layers", or your own.
-            By default "sqnr" ("similarity" for an encoder), and those that the options call for.
+        methods: "prompt", "sqnr", "perplexity", "tasks", "similarity", "answers", "media",
+            "images", "layers", or your own. By default those for the model's kind and the options.
         tokenizer: A transformers tokenizer or its name. A folder or file brings its own.
         progress: Called now and then with a line about the work in hand.
         options: prompt, chat_template, temperature, seed, max_new_tokens, text, max_tokens, pairs,
-            tasks, limit, num_fewshot, include_path, model_mode, max_seq_len, dtype, extra.
+            media, tasks, limit, num_fewshot, include_path, model_mode, max_seq_len, dtype, extra.
     """
     known = [field.name for field in fields(Options)]
     for name in options.keys() - known:
         raise InputTypeError(f"evaluate has no option {name!r}; it has {', '.join(known)}")
     with listening(progress and Lines(progress)):
-        return run_methods(
-            model, reference, methods, Options(**options), tokenizer=tokenizer
-        ).results
+        done = run_methods(model, reference, methods, Options(**options), tokenizer=tokenizer)
+        note(done.against)
+    return done.results
 
 
 def summarize(model: Model, reference: Model, *, tokenizer: Any = None) -> Results:
@@ -93,21 +96,38 @@ def run_methods(
     gates = gates or Gates()
     wanted = [names] if isinstance(names, str) else names or gates.methods()
     gates.require_measured_by(wanted)
+    # Until the model is open, only the usual method for each gate is known.
     chosen = _prepared(wanted, options)
     subject, other = open_subjects(model, reference, tokenizer, options)
     if gates.limits and other is None:
-        raise _no_reference("a gate")
+        raise _no_reference("a gate", subject)
     if names is None:
         defaults = _default_methods(subject, other is not None, options)
-        chosen = _prepared([name for name in defaults if name not in chosen], options) | chosen
+        wanted = list(dict.fromkeys([*defaults, *gates.methods(subject.compared_by)]))
+        chosen |= _prepared([name for name in wanted if name not in chosen], options)
+        chosen = {name: chosen[name] for name in wanted}
     _require_same_vocabulary(subject, other)
+    if other is None and "similarity" in chosen and options.pairs is None and subject.origin:
+        raise _no_reference("method similarity", subject)
     for method, _ in chosen.values():
         _require_servable(method, subject, other)
     results = {
         name: _measure(method, subject, other, options, prepared)
         for name, (method, prepared) in chosen.items()
     }
-    return Evaluation(subject, other, results)
+    return Evaluation(subject, other, results, _reference_line(subject, reference, other))
+
+
+def _reference_line(subject: Subject, named: Model | None, opened: Subject | None) -> str:
+    if opened is None:
+        is_float = subject.kind is not None and not packed_tables(subject.kind.model)
+        cause = "this model is float" if is_float else subject.why_no_reference
+        return f"Reference: none, since {cause}"
+    if named is None:
+        revision = subject.origin and subject.origin.revision
+        return f"Reference: {subject.source}" + (f" at {revision:.8}" if revision else "")
+    is_name = isinstance(named, str | PathLike)
+    return f"Reference: {named if is_name else f'the given {type(named).__name__}'}"
 
 
 def _prepared(names: Sequence[str], options: Options) -> dict[str, tuple[Method, Any]]:
@@ -118,11 +138,10 @@ def _prepared(names: Sequence[str], options: Options) -> dict[str, tuple[Method,
 def _default_methods(subject: Subject, has_reference: bool, options: Options) -> list[str]:
     causal, usual = isinstance(subject.runner, LogitsRunner), subject.compared_by[0]
     has_texts = options.pairs is not None or (not causal and options.text is not None)
-    wanted = {
-        usual: has_reference,
+    wanted = {name: has_reference for name in subject.compared_by if name != "prompt"} | {
         "perplexity": causal and options.text is not None,
         "tasks": bool(options.tasks),
-        "similarity": usual == "similarity" or has_texts,
+        "similarity": usual == "similarity" or (has_texts and usual != "answers"),
     }
     return [name for name, is_wanted in wanted.items() if is_wanted] or [usual]
 
@@ -134,7 +153,7 @@ def _require_servable(method: Method, subject: Subject, reference: Subject | Non
         if isinstance(subject.runner, LogitsRunner) != isinstance(reference.runner, LogitsRunner):
             raise InputError("one of the model and its reference is causal and the other is not")
     elif method.needs_reference:
-        raise _no_reference(f"method {method.name}")
+        raise _no_reference(f"method {method.name}", subject)
 
 
 def _require_same_vocabulary(subject: Subject, reference: Subject | None) -> None:
@@ -157,7 +176,7 @@ def _measure(
         tokenizer = reference.tokenizer
     if tokenizer is None and isinstance(subject.runner, LogitsRunner):
         raise no_tokenizer()
-    note(f"Measuring {method.name}")
+    status(f"Measuring {method.name}")
     figures = method.measure(
         Run(
             model=subject.runner,

@@ -15,9 +15,9 @@ class _Gate(NamedTuple):
 
 
 _GATES = {
-    "min_sqnr": _Gate("sqnr_db", ("sqnr",), is_floor=True),
-    "max_kl": _Gate("kl", ("sqnr", "perplexity"), is_floor=False),
-    "min_cosine": _Gate("cosine", ("similarity",), is_floor=True),
+    "min_sqnr": _Gate("sqnr_db", ("sqnr", "answers", "media"), is_floor=True),
+    "max_kl": _Gate("kl", ("sqnr", "perplexity", "answers", "media"), is_floor=False),
+    "min_cosine": _Gate("cosine", ("similarity", "images"), is_floor=True),
     "max_ppl_increase": _Gate("increase_percent", ("perplexity",), is_floor=False),
 }
 
@@ -56,12 +56,12 @@ class Gates:
     def limits(self) -> dict[str, float]:
         return {name: limit for name, limit in vars(self).items() if limit is not None}
 
-    def methods(self) -> list[str]:
-        """The fewest methods that give every gated figure."""
+    def methods(self, usual: Sequence[str] = ()) -> list[str]:
+        """The fewest methods that give every gated figure, the `usual` ones if they can."""
         methods: list[str] = []
         for gate in sorted(map(_GATES.__getitem__, self.limits), key=lambda r: len(r.methods)):
             if not set(gate.methods) & set(methods):
-                methods.append(gate.methods[0])
+                methods.append(next((m for m in usual if m in gate.methods), gate.methods[0]))
         return methods
 
     def require_measured_by(self, methods: Sequence[str]) -> None:
@@ -80,6 +80,8 @@ class Gates:
             gate = _GATES[name]
             for method in filter(results.__contains__, gate.methods):
                 value = results[method].get(gate.figure)
+                if value is None and method == "answers":
+                    raise InputError(f"a single score has no KL: use {option('min_sqnr')}")
                 if value is None:
                     raise InputError(f"{option(name)} needs a reference to compare with")
                 passed = value >= limit if gate.is_floor else value <= limit

@@ -52,3 +52,47 @@ SENTENCES = (
     "يفتح السوق أبوابه في الصباح الباكر.",
     "आज शाम को बारिश होने की संभावना है।",
 )
+
+# For task heads: passages with made-up people in them, questions on each, and opinions.
+CONTEXTS = (
+    "Ingrid Halvorsen founded Nordlys Ferries in Bergen in 1962. The company ran two boats to "
+    "Aberdeen until a storm sank one of them, and was sold to a Danish bank eleven years later.",
+    "The Okavango does not reach the sea. It rises in Angola, crosses Namibia and spreads into a "
+    "delta in Botswana, where most of its water evaporates. The flood peaks in July.",
+    "To reset the router, hold the button on its back for ten seconds. The light turns amber while "
+    "it restarts. The default password is printed on the label underneath.",
+    "On Tuesday, Kenji Moriyama of the Osaka Institute told the United Nations that the vaccine "
+    "keeps for six months without cooling. Trials in Kenya and Peru enrolled 4,200 children.",
+    "Sourdough rises because wild yeasts give off carbon dioxide, and tastes sour because bacteria "
+    "make lactic acid. A cold night in the fridge slows the yeast and deepens the flavour.",
+    "Valletta Rovers beat Lisbon Athletic 3-1 in the final of the Mediterranean Cup. Amara Diallo "
+    "scored twice, and the coach, Paolo Zammit, resigned the next morning to return to Italy.",
+    "Tenants must give two months' notice in writing. The deposit is returned within thirty days, "
+    "less the cost of any damage, and disputes go to the Housing Tribunal in Edinburgh.",
+    "The Brazilian pianist Clara Teixeira recorded the album Winter Harbour in Montreal for Maple "
+    "Records. She had injured her right hand in Chicago, so every piece is for the left alone.",
+)
+QUESTIONS = (  # on each of the contexts
+    ("Who founded Nordlys Ferries?", "Why was a boat lost?", "Who bought the company?"),
+    ("Where does the Okavango end?", "When is the flood highest?", "What happens to the water?"),
+    ("How do I reset a router?", "Where is the default password?", "What does the light do?"),
+    ("How long does the vaccine keep?", "Where were the trials?", "Whom did Moriyama tell?"),
+    ("Why is sourdough sour?", "What makes bread rise?", "What does the cold do?"),
+    ("Who won the Mediterranean Cup?", "Why did the coach resign?", "Who scored twice?"),
+    ("How much notice must a tenant give?", "When is a deposit returned?", "Who hears disputes?"),
+    ("Who recorded Winter Harbour?", "Why are the pieces for one hand?", "Where was it recorded?"),
+)
+STATEMENTS = (
+    "The film is slow, but I have not stopped thinking about it.",
+    "It arrived late and broke within a week.",
+    "Not bad at all, though hardly worth the price.",
+    "The room was clean and the staff were polite enough.",
+    "I expected to hate it, and mostly I did.",
+    "A warm, funny and generous book.",
+    "The battery is fine; the screen is not.",
+    "Nothing about it stands out either way.",
+    "Jordan met Paris at the Washington office of Apple on Friday.",
+    "Lakshmi Venkataraman flew from Chennai to São Paulo with Emirates.",
+    "The Royal Society of Tasmania thanked Dr. Oyelaran and her German students.",
+    "Shares of Brightwater Mining fell in Toronto after the Chilean court ruled.",
+)

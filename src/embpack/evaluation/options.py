@@ -27,6 +27,7 @@ class Options:
     text: FilePath | None = None
     max_tokens: int | None = None
     pairs: FilePath | None = None
+    media: FilePath | None = None
     tasks: Sequence[str | dict[str, Any]] = ()
     limit: int | None = None
     num_fewshot: int | None = None

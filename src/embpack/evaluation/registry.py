@@ -8,13 +8,23 @@ from typing import Any, TypeVar
 from embpack.errors import InputError, InputTypeError, MissingExtraError
 from embpack.evaluation.options import Options
 from embpack.evaluation.run import Run
-from embpack.evaluation.runners import InfillRunner, LogitsRunner, VectorRunner
+from embpack.evaluation.runners import (
+    AnswerRunner,
+    ImageRunner,
+    InfillRunner,
+    LogitsRunner,
+    MediaRunner,
+    VectorRunner,
+)
 
 ENTRY_POINT_GROUP = "embpack.methods"
 RUNNER_NAMES: dict[type, str] = {
     LogitsRunner: "a causal language model",
     InfillRunner: "a masked or encoder-decoder language model",
     VectorRunner: "an encoder",
+    AnswerRunner: "a model with a task head",
+    MediaRunner: "a language model that takes sounds or images",
+    ImageRunner: "a dual encoder",
 }
 
 Figures = dict[str, Any]

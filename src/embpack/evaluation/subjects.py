@@ -12,8 +12,18 @@ from embpack.evaluation.options import Options
 from embpack.evaluation.runners import Runner, Subject
 from embpack.evaluation.runners.files import open_exported
 from embpack.integrations.kinds import kind_of
-from embpack.integrations.opening import Export, StoredModel, open_model, open_named, open_tokenizer
+from embpack.integrations.opening import (
+    Export,
+    Origin,
+    OtherWeightsError,
+    StoredModel,
+    open_model,
+    open_named,
+    open_tokenizer,
+    origin_of,
+)
 from embpack.model.twins import Caster
+from embpack.progress import note
 from embpack.texts import FilePath
 
 Model = nn.Module | Runner | FilePath
@@ -31,17 +41,26 @@ def open_subjects(
         subject = replace(subject, tokenizer=tokenizer)
     if reference is None and subject.source is None:
         return subject, None
+    is_named = reference is not None and options.torch_dtype == torch.float32
     if reference is None:
-        reference = open_origin(subject, options.torch_dtype)
+        try:
+            reference = open_origin(subject, options.torch_dtype)
+        except OtherWeightsError as error:
+            return replace(subject, why_no_reference=str(error)), None
     # The reference takes the quick way: the modes agree, and only the model's is under test.
     options = replace(options, model_mode="hybrid", max_seq_len=None)
-    return subject, _open(reference, subject.tokenizer, options, caster)
+    other = _open(reference, subject.tokenizer, options, caster)
+    if is_named and subject.origin and other.kind and not subject.origin.is_of(other.kind.model):
+        note("The reference has other weights than the model had when it was quantized")
+    return subject, other
 
 
 def open_origin(subject: Subject, dtype: torch.dtype | None) -> nn.Module:
     """The float model that a folder or an exported file was made from."""
     try:
-        return (subject.stored or open_model(str(subject.source), dtype=dtype)).float_model(dtype)
+        return (subject.origin or Origin(str(subject.source))).open(dtype)
+    except OtherWeightsError:
+        raise
     except (OSError, ValueError) as error:
         raise MissingFileError(
             f"cannot open {subject.source}, which the model was made from ({error}); "
@@ -69,13 +88,14 @@ def _open(model: Model, tokenizer: Any, options: Options, caster: Caster) -> Sub
     stored = open_model(model, dtype=options.torch_dtype)
     tokenizer = tokenizer if stored.tokenizer is None else stored.tokenizer
     subject = _of_module(stored.model, tokenizer, options)
-    return replace(subject, source=stored.source if stored.is_quantized else None, stored=stored)
+    origin = origin_of(stored.model) if stored.is_quantized else None
+    return replace(subject, source=origin.name if origin else None, origin=origin)
 
 
 def _of_module(model: nn.Module, tokenizer: Any, options: Options) -> Subject:
     kind = kind_of(model, tokenizer)
     runner = kind.runner(mode=options.model_mode, max_seq_len=options.max_seq_len)
-    return Subject(runner, tokenizer, kind=kind)
+    return Subject(runner, tokenizer and kind.tokenizer, kind=kind)
 
 
 def _limited(subject: Subject, max_seq_len: int | None) -> Subject:

@@ -1,7 +1,10 @@
 """Figures as (label, text) rows, which the terminal and the report both show."""
 
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from embpack.errors import option
 
 Row = tuple[str, str]
 Figures = Mapping[str, Any]
@@ -65,10 +68,43 @@ def _similarity(figures: Figures) -> Iterator[Row]:
         texts = "built-in texts in many languages" if figures.get("built_in") else "texts"
         spread = f"worst {figures['worst_cosine']:.5f} of {figures['texts']:,} {texts}"
         yield "cosine to float", f"{figures['cosine']:.5f} ({spread})"
+    yield from _spearman(figures)
+
+
+def _spearman(figures: Figures) -> Iterator[Row]:
     if "spearman" in figures:
         yield "Spearman", f"{figures['spearman']:.4f} on {figures['pairs']:,} pairs"
         if figures["reference_spearman"] is not None:
             yield "reference Spearman", f"{figures['reference_spearman']:.4f}"
+
+
+def _answers(figures: Figures) -> Iterator[Row]:
+    yield "score SQNR", f"{figures['sqnr_db']:.1f} dB"
+    if "rankings" in figures:
+        yield "rank correlation to float", f"{figures['rank_correlation']:.4f}"
+        yield "best changed", f"in {figures['best_changed']:,} of {figures['rankings']:,} rankings"
+        yield from _spearman(figures)
+    else:
+        yield "KL", f"{figures['kl']:.5f} nats"
+        yield f"{figures['finds']} changed", f"{figures['changed']:,} of {figures['found']:,}"
+        for change in figures["changes"]:
+            before, after = (", ".join(change[key]) or "nothing" for key in ("reference", "model"))
+            yield "", f"{before} -> {after}, in: {textwrap.shorten(change['text'], 40)}"
+    yield "measured on", f"{figures['texts']:,} {'built-in ' * figures['built_in']}texts"
+
+
+def _media(figures: Figures) -> Iterator[Row]:
+    if "cosine" in figures:
+        yield "cosine to float", f"{figures['cosine']:.5f} (worst {figures['worst_cosine']:.5f})"
+    else:
+        yield "logit SQNR", f"{figures['sqnr_db']:.1f} dB"
+        yield from _divergence(figures)
+    if "sample" in figures:
+        yield "sample", figures["sample"].strip()
+        yield "reference", figures["reference"].strip()
+    count = f"{figures['count']:,} {'made-up ' * figures['built_in']}{figures['medium']}"
+    advice = f"; eval takes real ones as {option('media', 'PATH')}" * figures["built_in"]
+    yield "measured on", count + "s" * (figures["count"] > 1) + advice
 
 
 def _layers(figures: Figures) -> Iterator[Row]:
@@ -103,4 +139,7 @@ _DESCRIBERS: dict[str, Callable[[Figures], Iterator[Row]]] = {
     "layers": _layers,
     "tasks": _tasks,
     "similarity": _similarity,
+    "answers": _answers,
+    "media": _media,
+    "images": _media,
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from embpack.errors import InputError
+from embpack.errors import InputError, refusing
 from embpack.integrations.sentence_transformers import (
     check_reloadable,
     is_sentence_transformer,
@@ -58,6 +58,18 @@ def own_tokenizer(model: Any) -> Any:
         if name := _source_name(model):
             return hub.load_tokenizer(name, revision=revision_of(model))
     return None
+
+
+def own_processor(model: Any, auto_class: str) -> Any:
+    """The source's processor for images or sound, opened by that class of transformers."""
+    import transformers
+
+    if not own_processor_files(model).keys() & set(hub.PROCESSOR_FILES):
+        return None
+    with refusing(f"cannot read the processor of {model.name_or_path}"):
+        return getattr(transformers, auto_class).from_pretrained(
+            model.name_or_path, revision=revision_of(model), trust_remote_code=False
+        )
 
 
 def own_processor_files(model: Any) -> dict[str, Path]:

@@ -1,7 +1,7 @@
 """Turns what a user names into an object, for every verb and command. Weights load on first use."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ from embpack import storage
 from embpack.errors import InputError, MissingFileError, option
 from embpack.integrations import llama2c
 from embpack.integrations.kinds import KINDS
+from embpack.integrations.sentence_transformers import owners_of_tables
 from embpack.integrations.transformers import hub
-from embpack.integrations.transformers.structure import outermost_models
+from embpack.integrations.transformers.fingerprints import has_fingerprint
 from embpack.nn.swap import packed_tables
 from embpack.streaming.sources import is_source
 from embpack.texts import FilePath
@@ -84,15 +85,41 @@ class StoredModel:
         """The model itself if it is float, or else the one that it was made from, in `dtype`."""
         if not self.is_quantized:
             return self.model
-        if self.source is None:
+        if (origin := origin_of(self.model)) is None:
             raise InputError("this model does not record the float model that it was made from")
-        record = _origin(self.model)
-        return StoredModel(
-            name=self.source,
-            dtype=dtype,
-            params=getattr(record, "source_params", None),
-            revision=getattr(record, "source_revision", None),
-        ).model
+        return origin.open(dtype)
+
+
+class OtherWeightsError(InputError):
+    """The model under a source's name is not the one that was quantized."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The float model that a quantized one, or an export, was made from."""
+
+    name: str
+    params: str | None = None
+    revision: str | None = None
+    fingerprint: str | None = None  # files of format version 1 have none
+
+    def open(self, dtype: torch.dtype | None) -> Any:
+        stored = StoredModel(
+            name=self.name, dtype=dtype, params=self.params, revision=self.revision
+        )
+        exact = stored if dtype in (None, torch.float32) else replace(stored, dtype=torch.float32)
+        if exact.is_quantized:
+            raise OtherWeightsError(f"it was made from {self.name}, which is quantized by now")
+        if not self.is_of(exact.model):
+            raise OtherWeightsError(
+                f"it was loaded from {self.name}, but had other weights when it was quantized, "
+                "as after training or merging an adapter"
+            )
+        return stored.model
+
+    def is_of(self, model: Any) -> bool:
+        inner = owners_of_tables(model)[:1]
+        return not self.fingerprint or any(has_fingerprint(m, self.fingerprint) for m in inner)
 
 
 Opened = StoredModel | TensorFile | Export
@@ -146,18 +173,22 @@ def open_tokenizer(name: FilePath) -> Any:
     return tokenizer
 
 
+def origin_of(model: Any) -> Origin | None:
+    """The float model that this one is, or was made from."""
+    for inner in owners_of_tables(model)[:1]:
+        record = getattr(getattr(inner, "config", inner), "quantization_config", None)
+        if hasattr(record, "source"):
+            details = (f"source_{each}" for each in ("params", "revision", "fingerprint"))
+            return record.source and Origin(
+                record.source, *(getattr(record, d, None) for d in details)
+            )
+        if name := getattr(inner, "name_or_path", None):
+            return Origin(name)
+    return None
+
+
 def source_of(model: Any) -> str | None:
-    """The name of the float model that this one is, or was made from."""
-    if (origin := _origin(model)) is not None:
-        return origin.source
-    return next((inner.name_or_path or None for inner in outermost_models(model)), None)
-
-
-def _origin(model: Any) -> Any:
-    configs = (
-        getattr(inner.config, "quantization_config", None) for inner in outermost_models(model)
-    )
-    return next((config for config in configs if hasattr(config, "source")), None)
+    return origin.name if (origin := origin_of(model)) else None
 
 
 def _is_safetensors(path: Path) -> bool:

@@ -12,19 +12,21 @@ from torch import nn
 
 from embpack.errors import Error, InputError
 from embpack.extras import require
+from embpack.integrations.transformers import fingerprints
 from embpack.integrations.transformers.hub import find_file, reading_weights_of
 from embpack.integrations.transformers.internals import load_with_classes
 from embpack.integrations.transformers.revisions import record_revision
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn import QuantizedModule
 
-_CLASSES = ("SentenceTransformer", "SparseEncoder", "CrossEncoder")
+_CLASSES = ("SentenceTransformer", "SparseEncoder", "CrossEncoder", "MultiVectorEncoder")
 _STATIC_CLASS = "embpack.integrations.static_embedding.QuantizedStaticEmbedding"
 
 
-def is_sentence_transformer(model: object) -> bool:
-    package = sys.modules.get("sentence_transformers")
-    return isinstance(model, tuple(getattr(package, n) for n in _CLASSES if hasattr(package, n)))
+def is_sentence_transformer(model: object, name: str | None = None) -> bool:
+    """Of that library's class of this name, or of any of them."""
+    package, names = sys.modules.get("sentence_transformers"), [name] if name else _CLASSES
+    return isinstance(model, tuple(getattr(package, n) for n in names if hasattr(package, n)))
 
 
 def holds_sentence_transformer(name: str, revision: str | None = None) -> bool:
@@ -63,7 +65,9 @@ def load_sentence_transformer(name: str, dtype: torch.dtype | None, revision: st
             model = load_with_classes(model_class, name, classes, device="cpu", revision=revision)
         else:
             model = model_class(name, device="cpu", revision=revision, trust_remote_code=False)
-    for inner in outermost_models(model):
+    for static in _static_modules(model):
+        static.name_or_path = name
+    for inner in owners_of_tables(model):
         record_revision(inner, find_file(name, "modules.json", revision=revision))
     return model.eval() if dtype is None else model.eval().to(dtype)
 
@@ -73,9 +77,13 @@ def _static_modules(model: nn.Module) -> list[Any]:
     return [m for m in model.modules() if home and isinstance(m, home.StaticEmbedding)]
 
 
+def owners_of_tables(model: nn.Module) -> list[Any]:
+    """The parts that save and load their own tables, and know where they came from."""
+    return [*outermost_models(model), *_static_modules(model)]
+
+
 def check_reloadable(model: Any, tables: Collection[nn.Module]) -> None:
-    owners = [*outermost_models(model), *_static_modules(model)]
-    inside = {module for owner in owners for module in owner.modules()}
+    inside = {module for owner in owners_of_tables(model) for module in owner.modules()}
     for name, module in model.named_modules():
         if module in tables and module not in inside:
             raise InputError(f"sentence-transformers could not load {name} back as a table")
@@ -94,3 +102,8 @@ def adopt_static_modules(model: nn.Module) -> None:
         classes = QuantizedStaticEmbedding.__bases__[0], QuantizedStaticEmbedding
         if type(module) in classes:
             module.__class__ = classes[isinstance(module.embedding, QuantizedModule)]
+        if not isinstance(module.embedding, QuantizedModule):
+            for name in ("quantization_config", fingerprints.ATTRIBUTE):
+                vars(module).pop(name, None)
+        elif isinstance(module, QuantizedStaticEmbedding):
+            module.record_source()

@@ -9,18 +9,26 @@ from tokenizers import Tokenizer
 
 from embpack import storage
 from embpack.errors import InputError, MissingFileError
+from embpack.integrations.transformers.quantizer import EmbpackConfig, config_for
 from embpack.nn.swap import swap_tables
 from embpack.storage.manifest import read_stored
 
+_RECORD = "quantization_config.json"
 _HUB_OPTIONS = ("subfolder", "token", "cache_folder", "revision", "local_files_only")
 
 
 class QuantizedStaticEmbedding(StaticEmbedding):
     """Saved folders name this class in modules.json, so its name and module must not change."""
 
+    def record_source(self) -> None:
+        if not hasattr(self, "quantization_config"):
+            self.quantization_config = config_for(self)
+
     def save(self, output_path: str, *_: Any, **__: Any) -> None:
         storage.save_module(Path(output_path, storage.MODEL_FILE), self)
         self.tokenizer.save(str(Path(output_path, "tokenizer.json")))
+        if hasattr(self, "quantization_config"):
+            self.quantization_config.to_json_file(Path(output_path, _RECORD))
 
     @classmethod
     def load(cls, model_name_or_path: str, **options: Any) -> Self:
@@ -35,4 +43,6 @@ class QuantizedStaticEmbedding(StaticEmbedding):
             raise InputError(f"{paths[0]} holds no table named embedding")
         module = cls(Tokenizer.from_file(paths[1]), torch.empty(table.shape, device="meta"))
         swap_tables(module, {"embedding": table})
+        if record := cls.load_config(model_name_or_path, config_filename=_RECORD, **where):
+            module.quantization_config = EmbpackConfig(**record)
         return module

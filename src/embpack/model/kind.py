@@ -1,7 +1,7 @@
 """What a kind of model must say. `embpack.integrations.kinds` has the answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -74,6 +74,10 @@ class Kind(ABC):
     @abstractmethod
     def token_tables(self) -> dict[nn.Module, bool]:
         """For each module that a library describes: whether its rows stand for tokens."""
+
+    @abstractmethod
+    def unsavable(self) -> Collection[nn.Module]:
+        """The Linear layers that its library could not load back once they are quantized."""
 
     @abstractmethod
     def structure(self) -> Structure:

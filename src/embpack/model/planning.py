@@ -56,12 +56,15 @@ class Planner:
         self.token_tables = kind.token_tables()
         self.matcher = Matcher(self.model, self.parts, self.unserved)
         self.overrides = self.matcher.overrides(request.overrides)
+        self._unsavable = kind.unsavable()
         self._kept_for_behaviour = False
 
     def plan(self) -> Plan:
         chosen, skipped = {}, []
         for shared, wish in self.wishes().items():
             reason = wish if isinstance(wish, str) else self.obstacle(shared)
+            if reason is None and any(module in self._unsavable for module in shared.modules):
+                reason = "its library could not load it back quantized"
             if reason is not None:
                 skipped.append(SkippedEntry(shared.names, reason))
             elif isinstance(wish, dict):

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from os import PathLike
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from embpack.errors import InputError, OutOfRangeError
 DEFAULT_SEQ_LEN = 512
 PREFILL_BLOCK = 256  # tokens a step
 BATCH = 32  # texts a call
+
+Medium = str | PathLike[str] | int  # a file of sound or an image, or the seed of a made-up one
 
 
 @runtime_checkable
@@ -46,7 +49,46 @@ class InfillRunner(Protocol):
         """The prompt (one that suits the model, if None) and the model's likeliest answer."""
 
 
-Runner = LogitsRunner | VectorRunner | InfillRunner
+class Answer(NamedTuple):
+    """What a task head makes of one text."""
+
+    scores: Tensor  # `[choices made, options]`, before any softmax
+    found: frozenset[str] = frozenset()  # its labels, entities or span, as a user reads them
+
+
+@runtime_checkable
+class AnswerRunner(Protocol):
+    """A classifier, a reranker, a tagger or a model that finds answers in a text."""
+
+    finds: str  # "labels", "entities" or "answers"
+    takes_pairs: bool
+
+    def answer(self, text: str, second: str | None = None) -> Answer:
+        """For a text, or a pair such as a question and a passage."""
+
+
+@runtime_checkable
+class MediaRunner(Protocol):
+    """A language model that writes about a sound or an image."""
+
+    medium: str  # "sound" or "image"
+
+    def describe(self, medium: Medium, max_new_tokens: int) -> list[int]:
+        """The ids of its likeliest text, less the end token."""
+
+    def logits_on(self, medium: Medium, ids: Sequence[int]) -> Tensor:
+        """Its logits before each of the ids and after the last, `[len(ids) + 1, vocab]`."""
+
+
+@runtime_checkable
+class ImageRunner(Protocol):
+    """The image tower of a dual encoder."""
+
+    def embed_image(self, image: Medium) -> Tensor:
+        """Its vector."""
+
+
+Runner = LogitsRunner | VectorRunner | InfillRunner | AnswerRunner | MediaRunner
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -38,6 +38,7 @@ class Session(Quantization):
 
     def open(self) -> None:
         """Wrap the modules, and start calibrating."""
+        self.kind.record_source()  # fine-tuning may follow
         if self.request.in_float32:  # bfloat16 has fewer significant bits than 16-bit activations
             self.model.float()
         self._installed = [*self.wrappers, *self._entrances, *self.calibration.intercepts]

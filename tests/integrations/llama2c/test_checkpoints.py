@@ -104,7 +104,7 @@ def test_code_in_a_checkpoint_never_runs(tmp_path):
 @pytest.mark.parametrize(
     ("sizes", "message"),
     [
-        (None, "give --params"),
+        (None, "give params="),
         ({"dim": 16}, "lack 'n_layers'"),
         (SIZES | {"n_layers": 3}, "lacks layers.2"),
         (SIZES | {"n_layers": 1}, "leave no place"),

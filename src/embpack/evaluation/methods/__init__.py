@@ -1,5 +1,14 @@
 """Methods say what is measured. Importing one registers it."""
 
-from embpack.evaluation.methods import layers, perplexity, prompt, similarity, sqnr, tasks
+from embpack.evaluation.methods import (
+    answers,
+    layers,
+    media,
+    perplexity,
+    prompt,
+    similarity,
+    sqnr,
+    tasks,
+)
 
-__all__ = ["layers", "perplexity", "prompt", "similarity", "sqnr", "tasks"]
+__all__ = ["answers", "layers", "media", "perplexity", "prompt", "similarity", "sqnr", "tasks"]

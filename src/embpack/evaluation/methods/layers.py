@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,13 @@ from embpack.evaluation.divergence import decibels
 from embpack.evaluation.heldout import PASSAGES
 from embpack.evaluation.registry import Figures, register_method
 from embpack.evaluation.run import Run
-from embpack.evaluation.runners import InfillRunner, LogitsRunner, VectorRunner
+from embpack.evaluation.runners import (
+    AnswerRunner,
+    InfillRunner,
+    LogitsRunner,
+    Runner,
+    VectorRunner,
+)
 from embpack.integrations.kinds import kind_of
 from embpack.model.folding import folded_scales
 from embpack.nn import QuantizedModule
@@ -78,10 +84,15 @@ def _watching(model: nn.Module, reference: nn.Module) -> Iterator[dict[str, _Lay
 
 def _drive(run: Run, text: str) -> None:
     """Put a text through the model and then the reference."""
-    if isinstance(run.model, InfillRunner):
+    if isinstance(run.model, AnswerRunner):
+        steps = [lambda runner: runner.answer(text, text if runner.takes_pairs else None)]
+    elif isinstance(run.model, InfillRunner):
         steps = [lambda runner: runner.infill(text)]
     elif isinstance(run.model, VectorRunner):
         steps = [lambda runner: runner.embed([text])]
+    elif not isinstance(run.model, LogitsRunner):
+        ids = run.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        steps = [lambda runner: runner.logits_on(0, ids)]
     else:
         steps = [lambda runner: runner.reset()]
         # Calls are compared one for one, so both take the steps of the one with the shortest.
@@ -102,7 +113,7 @@ def _ids(run: Run, text: str) -> Tensor:
     return torch.tensor(run.tokenizer.encode(text, verbose=False)[: run.window])
 
 
-@register_method("layers", runner=(LogitsRunner, InfillRunner, VectorRunner))
+@register_method("layers", runner=get_args(Runner))
 def layers(run: Run) -> Figures:
     """`sqnr_db` is on the reference's input; `accumulated_sqnr_db` has all earlier errors too."""
     model, reference = (getattr(runner, "model", None) for runner in run.runners)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from embpack.errors import InputError, option
+from embpack.evaluation.divergence import spearman
 from embpack.evaluation.heldout import SENTENCES
 from embpack.evaluation.options import Options
 from embpack.evaluation.pairs import Pair, read_pairs
@@ -92,15 +93,3 @@ class _Closeness:
             "texts": self._count,
             "worst_texts": [{"text": text, "cosine": cosine} for cosine, text in self._worst],
         }
-
-
-def spearman(a: Tensor, b: Tensor) -> float:
-    """Rank correlation, with ties given their mean rank."""
-    if a.isnan().any() or len(a) < 2:
-        return torch.nan
-    return float(torch.corrcoef(torch.stack([_ranks(a), _ranks(b)]))[0, 1])
-
-
-def _ranks(values: Tensor) -> Tensor:
-    _, inverse, counts = values.unique(return_inverse=True, return_counts=True)
-    return (counts.cumsum(0) - (counts.double() - 1) / 2)[inverse]

@@ -31,6 +31,11 @@ _HEADLINES = (
     ("sqnr", "kl", "{:.4f}", "KL, nats"),
     ("sqnr", "top1", "{:.1%}", "top-1 agreement"),
     ("perplexity", "increase_percent", "{:+.2f}%", "perplexity"),
+    ("answers", "sqnr_db", "{:.1f} dB", "score SQNR"),
+    ("answers", "changed", "{:,}", "answers changed"),
+    ("answers", "rank_correlation", "{:.4f}", "rank correlation"),
+    ("media", "kl", "{:.4f}", "KL with a sound or image"),
+    ("images", "cosine", "{:.4f}", "images' cosine to float"),
     ("similarity", "cosine", "{:.4f}", "cosine to float"),
     ("similarity", "spearman", "{:.4f}", "Spearman"),
 )
@@ -53,6 +58,7 @@ def write_report(
     tokenizer: Any = None,
     verdicts: Sequence[Verdict] = (),
     search: Searched | None = None,
+    against: str = "",
 ) -> None:
     """Write the page. The modules are in the types that they are stored in, or None."""
     modules = {"Reference": reference, "This model": model}
@@ -60,6 +66,7 @@ def write_report(
     tables = {} if model is None else embedding_tables(model)
     page = _TEMPLATES.get_template("page.html").render(
         title=title,
+        against=against,
         version=embpack.__version__,
         tiles=_tiles(results, sizes),
         verdicts=verdicts,

@@ -1,6 +1,25 @@
 """Runners for exported files. A PyTorch model's runner comes from its kind."""
 
 from embpack.evaluation.runners.files import Subject
-from embpack.model.runners import CachedRunner, InfillRunner, LogitsRunner, Runner, VectorRunner
+from embpack.model.runners import (
+    AnswerRunner,
+    CachedRunner,
+    ImageRunner,
+    InfillRunner,
+    LogitsRunner,
+    MediaRunner,
+    Runner,
+    VectorRunner,
+)
 
-__all__ = ["CachedRunner", "InfillRunner", "LogitsRunner", "Runner", "Subject", "VectorRunner"]
+__all__ = [
+    "AnswerRunner",
+    "CachedRunner",
+    "ImageRunner",
+    "InfillRunner",
+    "LogitsRunner",
+    "MediaRunner",
+    "Runner",
+    "Subject",
+    "VectorRunner",
+]

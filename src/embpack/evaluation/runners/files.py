@@ -6,7 +6,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 from embpack.errors import InputError
-from embpack.model.runners import InfillRunner, LogitsRunner, Runner
+from embpack.integrations.opening import Origin
+from embpack.model.runners import AnswerRunner, InfillRunner, LogitsRunner, Runner
 
 # Suffix -> "module:function". The function takes the file's Path and returns a Subject.
 FILE_RUNNERS: dict[str, str] = {
@@ -22,13 +23,16 @@ class Subject:
     runner: Runner
     tokenizer: Any = None  # a transformers tokenizer
     source: str | None = None  # the hub name or folder of the float model that it was made from
-    stored: Any = None  # the StoredModel, for a folder or a hub name
+    origin: Origin | None = None  # all that is recorded of that model
+    why_no_reference: str = "this model does not say what it was made from"
     kind: Any = None  # for a PyTorch model
 
     @property
     def compared_by(self) -> tuple[str, ...]:
         if self.kind is not None:
             return self.kind.compared_by
+        if isinstance(self.runner, AnswerRunner):
+            return ("answers",)
         gives_logits = isinstance(self.runner, LogitsRunner | InfillRunner)
         return ("sqnr", "prompt") if gives_logits else ("similarity",)
 

@@ -6,17 +6,35 @@ from torch import nn
 
 from embpack.errors import InputTypeError
 from embpack.integrations.kinds.causal import CausalModel
+from embpack.integrations.kinds.dual_encoder import DualEncoder
 from embpack.integrations.kinds.encoder import Encoder
 from embpack.integrations.kinds.encoder_decoder import EncoderDecoder
+from embpack.integrations.kinds.heads import Classifier, QuestionAnswering, Tagger
 from embpack.integrations.kinds.masked import MaskedModel
 from embpack.integrations.kinds.plain import PlainModule
-from embpack.integrations.kinds.sentence import SentenceModel
+from embpack.integrations.kinds.sentence import (
+    CrossEncoder,
+    MultiVectorEncoder,
+    SentenceModel,
+    SparseEncoder,
+)
+from embpack.integrations.kinds.speech import Speech
+from embpack.integrations.kinds.vision_language import VisionLanguage
 from embpack.integrations.transformers.structure import outermost_models, unwrapped
 
 # A model is of the first kind that matches it.
 KINDS: tuple[type[PlainModule], ...] = (
+    CrossEncoder,
+    SparseEncoder,
+    MultiVectorEncoder,
     SentenceModel,
+    Classifier,
+    Tagger,
+    QuestionAnswering,
+    DualEncoder,
+    Speech,
     EncoderDecoder,
+    VisionLanguage,
     CausalModel,
     MaskedModel,
     Encoder,

@@ -122,21 +122,28 @@ class EncoderRunner:
     def __init__(self, model: Any, tokenizer: Any, *, max_seq_len: int | None = None):
         if tokenizer is None:
             raise no_tokenizer()
+        if (reads := getattr(model, "main_input_name", "input_ids")) != "input_ids":
+            raise InputError(f"embpack cannot compare a {type(model).__name__}: it reads {reads}")
         self.model = model
         self._tokenizer = tokenizer
-        self._device = device_of(model)
+        self._device = device_of(model) if isinstance(model, nn.Module) else torch.device("cpu")
         # RoBERTa's positions start at 2.
         limit = (position_limit(model) or DEFAULT_SEQ_LEN + 2) - 2
         self._length = min(max_seq_len or limit, limit)
 
     @torch.no_grad()
     def embed(self, texts: Sequence[str]) -> Tensor:
-        batches = (texts[start : start + BATCH] for start in range(0, len(texts), BATCH))
+        size = 1 if self._tokenizer.pad_token is None else BATCH
+        batches = (texts[start : start + size] for start in range(0, len(texts), size))
         return torch.cat([self._pool(batch) for batch in batches])
 
     def _pool(self, texts: Sequence[str]) -> Tensor:
         inputs = self._tokenizer(
-            list(texts), padding=True, truncation=True, max_length=self._length, return_tensors="pt"
+            list(texts),
+            padding=len(texts) > 1,
+            truncation=True,
+            max_length=self._length,
+            return_tensors="pt",
         ).to(self._device)
         mask = inputs["attention_mask"]
         states = self._encoder()(input_ids=inputs["input_ids"], attention_mask=mask)[0].float()

@@ -1,6 +1,6 @@
 """Any `nn.Module`. Every other kind starts from these answers, and changes those that differ."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -11,10 +11,12 @@ from embpack import storage
 from embpack.errors import InputError, InputTypeError
 from embpack.integrations.adopting import adopt_tables
 from embpack.integrations.calibration_data import even_sample, read_calibration, text_windows
+from embpack.integrations.sentence_transformers import owners_of_tables
 from embpack.integrations.transformers import hub
 from embpack.integrations.transformers.blocks import describe_block, without_cache
+from embpack.integrations.transformers.fingerprints import record_fingerprint
 from embpack.integrations.transformers.revisions import revision_of
-from embpack.integrations.transformers.structure import outermost_models, token_tables, unwrapped
+from embpack.integrations.transformers.structure import token_tables, unwrapped
 from embpack.model.intercept import Call
 from embpack.model.kind import Given, Kind, Sampling
 from embpack.model.runners import DEFAULT_SEQ_LEN, CachedRunner, Runner, device_of
@@ -68,6 +70,9 @@ class PlainModule(Kind):
                 known = dict.fromkeys(module.modules(), False) | known | dict.fromkeys(tables, True)
         return known
 
+    def unsavable(self) -> Collection[nn.Module]:
+        return ()
+
     def structure(self) -> Structure:
         blocks = list(filter(None, map(describe_block, self.model.modules())))
         return Structure(
@@ -76,8 +81,9 @@ class PlainModule(Kind):
         )
 
     def record_source(self) -> None:
-        for inner in outermost_models(self.core):
+        for inner in owners_of_tables(self.core):
             revision_of(inner)
+            record_fingerprint(inner)
 
     def adopt_tables(self) -> None:
         adopt_tables(self.model)

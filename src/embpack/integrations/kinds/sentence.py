@@ -1,31 +1,44 @@
 """A sentence-transformers model, which has layers of its own after its encoder."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from embpack.integrations.calibration_data import even_sample
 from embpack.integrations.folders import save_folder
+from embpack.integrations.kinds.heads import classified
 from embpack.integrations.kinds.plain import PlainModule
 from embpack.integrations.sentence_transformers import (
     holds_sentence_transformer,
     is_sentence_transformer,
     load_sentence_transformer,
+    owners_of_tables,
 )
+from embpack.integrations.transformers.openers import OPENERS
+from embpack.integrations.transformers.priors import token_prior
 from embpack.model.intercept import Call
 from embpack.model.kind import Sampling
-from embpack.model.runners import BATCH, Runner
+from embpack.model.runners import BATCH, Answer, Runner
+from embpack.nn import float_matrix
+from embpack.quantizers import Statistics
+from embpack.quantizers.statistics import blend
 from embpack.texts import FilePath
+from embpack.torch_internals import tree_map_only
+
+_STATIC_PRIOR_SHARE = 0.9  # its few samples reach few of its rows
 
 
 class SentenceModel(PlainModule):
     name = "sentence"
-    compared_by = ("similarity",)
+    compared_by: ClassVar[tuple[str, ...]] = ("similarity",)
+    library_class: ClassVar[str | None] = None  # None stands for any of them
 
     @classmethod
     def matches(cls, model: Any) -> bool:
-        return is_sentence_transformer(model)
+        return is_sentence_transformer(model, cls.library_class)
 
     @classmethod
     def holds(cls, name: str, revision: str | None = None) -> bool:
@@ -36,7 +49,21 @@ class SentenceModel(PlainModule):
         return load_sentence_transformer(name, dtype, revision)
 
     def save(self, path: FilePath, tokenizer: Any = None) -> None:
-        save_folder(self.model, path, tokenizer=tokenizer)
+        is_own = tokenizer is getattr(self.model, "tokenizer", None)  # which it saves itself
+        save_folder(self.model, path, tokenizer=None if is_own else tokenizer)
+
+    def unsavable(self) -> Collection[nn.Module]:
+        inside = {module for owner in owners_of_tables(self.core) for module in owner.modules()}
+        return {m for m in self.core.modules() if isinstance(m, nn.Linear)} - inside
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A static model has a bare one of the tokenizers library."""
+        from tokenizers import Tokenizer
+        from transformers import PreTrainedTokenizerFast
+
+        own = super().tokenizer
+        return PreTrainedTokenizerFast(tokenizer_object=own) if isinstance(own, Tokenizer) else own
 
     def call(self, batch: Any) -> Call:
         if self.parts:
@@ -44,10 +71,25 @@ class SentenceModel(PlainModule):
         return super().call((dict(batch),) if isinstance(batch, Mapping) else batch)
 
     def sample(self, sampling: Sampling) -> list[Call]:
+        if not self.parts:
+            return [self._on_texts(OPENERS)]
         return list(map(self._whole, super().sample(sampling)))
 
     def text_calls(self, windows: list[Tensor], seed: int) -> list[Call]:
+        if not self.parts:
+            texts = self.tokenizer.batch_decode(even_sample(windows), skip_special_tokens=True)
+            return [self._on_texts(texts)]
         return list(map(self._whole, super().text_calls(windows, seed)))
+
+    def _on_texts(self, texts: Sequence[str]) -> Call:
+        features = self.model.preprocess(list(texts))
+        return self.call(tree_map_only(Tensor, lambda x: x.to(self.model.device), dict(features)))
+
+    def with_prior(self, table: nn.Module, observed: Statistics) -> Statistics:
+        if self.parts:
+            return super().with_prior(table, observed)
+        prior = token_prior(self.tokenizer, len(float_matrix(table)))
+        return blend(observed, Statistics(importance=prior), _STATIC_PRIOR_SHARE)
 
     def _whole(self, call: Call) -> Call:
         """The encoder's call as one of the whole model, unless a router picks among several."""
@@ -70,4 +112,49 @@ class SentenceRunner:
         vectors = self.model.encode(
             list(texts), batch_size=BATCH, convert_to_tensor=True, show_progress_bar=False
         )
-        return vectors.float().cpu()
+        return vectors.to_dense().float().cpu()
+
+
+class SparseEncoder(SentenceModel):
+    name, library_class = "sparse", "SparseEncoder"
+
+
+class MultiVectorEncoder(SentenceModel):
+    name, library_class = "multi-vector", "MultiVectorEncoder"
+
+    def runner(self, *, mode: str = "hybrid", max_seq_len: int | None = None) -> Runner:
+        return TokenVectorsRunner(self.model)
+
+
+class TokenVectorsRunner(SentenceRunner):
+    """A text's vectors end to end, so that a cosine is the mean of its tokens' cosines."""
+
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        each = self.model.encode(list(texts), batch_size=BATCH, show_progress_bar=False)
+        flat = [torch.as_tensor(vectors).flatten().float().cpu() for vectors in each]
+        return nn.utils.rnn.pad_sequence(flat, batch_first=True)
+
+
+class CrossEncoder(SentenceModel):
+    name, library_class = "cross-encoder", "CrossEncoder"
+    compared_by = ("answers",)
+
+    def runner(self, *, mode: str = "hybrid", max_seq_len: int | None = None) -> Runner:
+        return CrossEncoderRunner(self.model, self.parts[0].core.config)
+
+
+class CrossEncoderRunner:
+    finds = "labels"
+    takes_pairs = True
+
+    def __init__(self, model: Any, config: Any) -> None:
+        self.model, self._config = model, config
+
+    def answer(self, text: str, second: str | None = None) -> Answer:
+        scores = self.model.predict(
+            [(text, second or "")],
+            activation_fn=nn.Identity(),
+            convert_to_tensor=True,
+            show_progress_bar=False,
+        )
+        return classified(scores.flatten(), self._config)

@@ -13,7 +13,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from embpack.errors import InputError
-from embpack.integrations.transformers import internals
+from embpack.integrations.transformers import fingerprints, internals
 from embpack.integrations.transformers.placeholders import Placeholders, forget_ties, recall_ties
 from embpack.integrations.transformers.revisions import record_revision, revision_of
 from embpack.integrations.transformers.structure import (
@@ -41,6 +41,7 @@ class EmbpackConfig(QuantizationConfigMixin):
         source: str | None = None,
         source_params: str | None = None,
         source_revision: str | None = None,
+        source_fingerprint: str | None = None,
         **_: Any,
     ) -> None:
         self.quant_method = METHOD
@@ -48,6 +49,7 @@ class EmbpackConfig(QuantizationConfigMixin):
         self.source = source  # the float model that this one was made from
         self.source_params = source_params  # its params.json, if it is a Meta-style checkpoint
         self.source_revision = source_revision  # its commit, if it is a hub model
+        self.source_fingerprint = source_fingerprint  # of the weights that were quantized
 
 
 @register_quantizer(METHOD)
@@ -94,18 +96,19 @@ class EmbpackQuantizer(HfQuantizer):
         return stored_state(model, model.state_dict())
 
 
-def _origin(model: Any) -> EmbpackConfig:
-    name = model.name_or_path or None
+def config_for(model: Any) -> EmbpackConfig:
+    name = getattr(model, "name_or_path", None) or None
     return EmbpackConfig(
         source=str(Path(name).resolve()) if name and Path(name).exists() else name,
         source_params=getattr(model, "checkpoint_params", None),
         source_revision=revision_of(model),
+        source_fingerprint=getattr(model, fingerprints.ATTRIBUTE, None),
     )
 
 
 def _mark(model: Any) -> None:
     """Make `save_pretrained` write our format. The config is copied: another model may share it."""
-    quantizer = getattr(model, "hf_quantizer", None) or EmbpackQuantizer(_origin(model))
+    quantizer = getattr(model, "hf_quantizer", None) or EmbpackQuantizer(config_for(model))
     if not isinstance(quantizer, EmbpackQuantizer):
         return
     shared, own = model.config, copy.copy(model.config)
@@ -125,6 +128,7 @@ def _unmark_float_models(model: Any) -> None:
             vars(inner).pop("quantization_method", None)
             if not _quantized_modules(model):
                 vars(inner.config).pop("quantization_config", None)
+                vars(inner).pop(fingerprints.ATTRIBUTE, None)
 
 
 def _quantized_modules(model: nn.Module) -> set[nn.Module]:

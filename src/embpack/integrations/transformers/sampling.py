@@ -1,6 +1,8 @@
 """A model's own text, seeded: calibration that needs no data set."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -68,10 +70,14 @@ class _Chooser:
 
 
 def generate(
-    model: Any, ids: Tensor, openings: list[list[int]], length: int, generator: torch.Generator
+    model: Any,
+    inputs: Tensor | Mapping[str, Tensor],
+    openings: list[list[int]],
+    length: int,
+    generator: torch.Generator,
 ) -> Tensor:
     """Samples of `length` ids at temperature 1, each of which begins with its opening."""
-    from transformers import GenerationConfig, LogitsProcessorList
+    from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
     # The model's own settings would add penalties and beams, and stop at the end of a text.
     own = model.generation_config
@@ -81,17 +87,24 @@ def generate(
         decoder_start_token_id=next(start for start in starts if start is not None),
         use_cache=True,
     )
-    ids = ids.to(model.device)
+    write = partial(GenerationMixin.generate, model)  # Whisper's own would transcribe
+    if isinstance(inputs, Tensor):
+        ids = inputs.to(model.device)
+        write, inputs = partial(model.generate, ids), {"attention_mask": torch.ones_like(ids)}
     model.generation_config = plain
     try:
-        return model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
+        return write(
+            **inputs,
             generation_config=plain,
             logits_processor=LogitsProcessorList([_Chooser(openings, length, generator)]),
         ).cpu()
     finally:
         model.generation_config = own
+
+
+def until_end(model: Any, ids: list[int]) -> list[int]:
+    ends = torch.tensor(model.generation_config.eos_token_id or []).flatten().tolist()
+    return list(takewhile(lambda each: each not in ends, ids))
 
 
 def sample_ids(

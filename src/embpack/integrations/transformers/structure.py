@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from embpack.errors import InputError
 from embpack.nn import float_matrix, module_kind
 from embpack.torch_internals import uncompiled
 
@@ -57,7 +58,10 @@ def predicts_tokens(model: Any) -> bool:
 
 
 def vocabulary_size(model: Any) -> int:
-    return int(model.get_input_embeddings().weight.shape[0])
+    tables = (table for inner in model.modules() for table in token_tables(inner) or ())
+    if (first := next(tables, None)) is None:
+        raise InputError(f"{type(model).__name__} has no table of tokens")
+    return len(float_matrix(first))
 
 
 def position_limit(model: Any) -> int | None:
