@@ -11,6 +11,8 @@ from embpack.formats import Grid, GroupSize
 from embpack.integrations.kinds import kind_of
 from embpack.integrations.transformers.structure import has_adapter
 from embpack.model import Kind, Quantization, Report, Request
+from embpack.model.budget.planning import SizePlanner
+from embpack.model.budget.spending import Budget
 from embpack.model.overrides import WEIGHT, Matcher
 from embpack.model.planning import Planner
 from embpack.model.request import DEFAULT_FIT_TOKENS, Globs, Importance, Overrides
@@ -26,14 +28,32 @@ M = TypeVar("M", bound=nn.Module)
 
 def plan_quantization(kind: Kind, request: Request) -> Quantization:
     """Refuses what it can without running the model, and changes nothing in it."""
+    quantization: Quantization
     if request.recipe is not None:
-        return Session(kind, request)
-    return Quantization(kind, request, Planner(kind, request).plan())
+        quantization = Session(kind, request)
+    else:
+        planner = Planner if request.size is None else SizePlanner
+        quantization = Quantization(kind, request, planner(kind, request).plan())
+    if request.size is not None:
+        overhead = _export_overhead(kind, request.settings.target)
+        quantization.budget = Budget(kind, request, quantization.plan, overhead)
+    return quantization
+
+
+def _export_overhead(kind: Kind, target: str | None) -> int | None:
+    """The bytes of the target's file that are not weights; None if it has no file of its own."""
+    if target is None:
+        return None
+    if target == "gguf":
+        return 48 * len(kind.tokenizer or ()) + 4096
+    return None if target == "fbgemm" else 1000 * len(list(kind.model.modules()))
 
 
 def quantize_model(
     model: nn.Module,
     *,
+    size: str | int | None = None,
+    fast: bool = False,
     recipe: str | Recipe | None = None,
     bits: int | None = None,
     group_size: GroupSize | None = None,
@@ -63,6 +83,9 @@ def quantize_model(
     row, and any other table a budget of 4.25 bits a weight.
 
     Args:
+        size: Quantize every matrix, as well as fits in so many bytes ("76MB"), bits a weight
+            ("4.5bpw") or "auto". It bounds the saved weights, or with `target` the exported file.
+        fast: With a size: a rougher result, from few samples and with no fitting to them.
         recipe: Quantize every Linear too, and the activations, as `prepare` and `convert` do.
         importance: How often each row is used: counts for the tables with that many rows, or a
             dict from a module-name glob to counts.

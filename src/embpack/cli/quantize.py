@@ -63,6 +63,13 @@ def quantize(
         ),
     ],
     output: Annotated[Path, _option("DIR", "Where to save the result.", "--output", "-o")],
+    size: Annotated[
+        str | None,
+        _option("76MB|4.5bpw|auto", "Quantize every matrix, to fit this size.", "--size"),
+    ] = None,
+    fast: Annotated[
+        bool, typer.Option("--fast", help="With --size: a rougher result, in seconds.")
+    ] = False,
     budget: Annotated[
         float | None,
         _option("BITS", "Adaptive: the most bits a weight, 1.25 to 8.5. The default is 4.25."),
@@ -131,6 +138,8 @@ def quantize(
     request = Request.of(
         **flags | {"group_size": _group_size(group_size), "tiers": _tiers(tiers)},
         recipe=None if ptq is None else get_recipe(ptq),
+        size=size,
+        fast=fast,
         calibration=calibration,
         only=only,
         skip=skip,

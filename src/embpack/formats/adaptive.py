@@ -110,6 +110,10 @@ class AdaptiveFormat:
             fields = {name: value for name, value in fields.items() if name not in _SINCE_VERSION_2}
         return json.dumps({"kind": "adaptive", **fields}, separators=(",", ":"))
 
+    def bytes_for(self, rows: int) -> int:
+        """As a packed format's, though this one knows its rows."""
+        return self.nbytes
+
     def rows_of(self, data: Tensor) -> int:
         """The number of rows in `data`, whose type and shape must fit this format."""
         if data.dtype != torch.uint8 or data.dim() != 1 or data.shape[0] != self.nbytes:

@@ -142,6 +142,9 @@ class Format:
         fields = vars(self) | {"scale_dtype": dtype_name(self.scale_dtype)}
         return json.dumps({"kind": "packed", **fields}, separators=(",", ":"))
 
+    def bytes_for(self, rows: int) -> int:
+        return rows * self.row_bytes
+
     def rows_of(self, data: torch.Tensor) -> int:
         """The number of rows in `data`, whose type and shape must fit this format."""
         if data.dtype != torch.uint8 or data.dim() != 2 or data.shape[1] != self.row_bytes:

@@ -30,11 +30,17 @@ class LayerInputs:
     Linears that share an input share one of these.
     """
 
-    def __init__(self, seen: Sequence[Tensor], exact: Sequence[Tensor]) -> None:
+    def __init__(
+        self, seen: Sequence[Tensor], exact: Sequence[Tensor], weights: Tensor | None = None
+    ) -> None:
         self._rows = as_rows(seen)
         self._drift = as_rows(exact).sub_(self._rows) if exact else None
         self._input_correction: Tensor | None = None
-        self._token_weights = _caps(self._rows, _INPUT_CAP)
+        self._token_weights, self._tokens = _caps(self._rows, _INPUT_CAP), float(len(self._rows))
+        if weights is not None and weights.any():
+            weights = weights.to(self._rows.device) / weights.mean()
+            self._token_weights = weights.sqrt()[:, None]
+            self._tokens /= float(weights.square().mean())
         self._rows *= self._token_weights
         self._moment = self._rows.T @ self._rows / len(self._rows)
         if not self._moment.isfinite().all():
@@ -43,7 +49,7 @@ class LayerInputs:
     @property
     def moment(self) -> Tensor:
         """The mean of `x x^T`, drawn towards its diagonal as far as the tokens are few."""
-        tokens, width = self._rows.shape
+        tokens, width = self._tokens, self._rows.shape[1]
         moment = self._moment.double()
         return moment.lerp(moment.diag().diag(), width / (width + 2 * tokens))
 

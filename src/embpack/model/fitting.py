@@ -27,6 +27,14 @@ def _inputs(arrivals: list[Arrival]) -> list[Tensor]:
     return [arrival.padding.drop(arrival.x) for arrival in arrivals]
 
 
+def _token_weights(stop: Stop) -> Tensor | None:
+    """How much each input matters, if a backward pass has said so."""
+    known = [stop.weight.token_weights.get(id(arrival.call)) for arrival in stop.seen]
+    weights = [entry[1] for entry in known if entry is not None]
+    counts = [x.shape[:-1].numel() for x in _inputs(stop.seen)]
+    return torch.cat(weights) if list(map(len, weights)) == counts else None
+
+
 def _stream_drift(stop: Stop) -> Tensor | None:
     exact, seen = (
         [each.padding.drop(each.stream) for each in arrivals if each.stream is not None]
@@ -85,7 +93,9 @@ class Fitter:
         sources = [arrival.x for arrival in stop.seen]
         if self._inputs is None or list(map(id, sources)) != list(map(id, self._sources)):
             self._inputs, self._sources = None, sources  # frees the old before building the new
-            self._inputs = LayerInputs(_inputs(stop.seen), _inputs(stop.exact))
+            self._inputs = LayerInputs(
+                _inputs(stop.seen), _inputs(stop.exact), _token_weights(stop)
+            )
         return self._inputs
 
     def _fit(self, weight: WeightFit, moment: Tensor | None, goal: Tensor | None) -> None:

@@ -7,6 +7,7 @@ and may pause the call or answer in its place.
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,6 +40,12 @@ class Call(NamedTuple):
         """Call the module, and stay fit to do so again."""
         module, args, kwargs = self.copy() or self
         return module(*args, **kwargs)
+
+
+def float_tensors(output: Any) -> list[Tensor]:
+    """Those in a call's output, however it nests them."""
+    leaves = tree_leaves(vars(output) if is_dataclass(output) else output)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
 Forward = Callable[..., Any]

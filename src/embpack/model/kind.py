@@ -36,6 +36,13 @@ class Given(NamedTuple):
     ids: Tensor | None = None  # of a whole text, of which the calls run only a sample
 
 
+class Reading(NamedTuple):
+    """One of the tensors that users read from a model's output."""
+
+    values: Tensor
+    are_logits: bool = False  # of a softmax over the last dimension; else vectors or scores
+
+
 class Kind(ABC):
     """One model, and how its kind is loaded, saved, calibrated, run and compared."""
 
@@ -100,6 +107,10 @@ class Kind(ABC):
     @abstractmethod
     def given(self, calibration: Any, seed: int) -> Given:
         """Calls for a text file's path, for texts or for batches."""
+
+    @abstractmethod
+    def read(self, output: Any) -> list[Reading]:
+        """What users read from a call's output. A size is spent on keeping this."""
 
     @abstractmethod
     def with_prior(self, table: nn.Module, observed: Statistics) -> Statistics:

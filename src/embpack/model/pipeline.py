@@ -1,6 +1,6 @@
 """The steps of quantizing one model, in order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -10,9 +10,10 @@ from torch import nn
 
 from embpack import progress
 from embpack.errors import InputError, option
+from embpack.model.budget.spending import Budget
 from embpack.model.calibration import Calibration
 from embpack.model.fitting import Fitter
-from embpack.model.intercept import intercepting
+from embpack.model.intercept import Call, intercepting
 from embpack.model.kind import Kind, Sampling
 from embpack.model.planning import Plan
 from embpack.model.report import Report, model_bytes
@@ -25,6 +26,7 @@ FOR_TABLES = Sampling(count=160, length=80)
 FOR_SMALL_TABLES = Sampling(count=64, length=32)  # a small vocabulary has little to estimate
 # Just under the tokens that the fit replays. Every prompt of a chat model begins with its template.
 FOR_LAYERS = Sampling(count=96, length=168, chat_share=1 / 4)
+FOR_FAST = Sampling(count=32, length=24, chat_share=1 / 8)
 _SMALL_ROWS = 8192
 
 _REPORTS: WeakKeyDictionary[nn.Module, Report] = WeakKeyDictionary()
@@ -38,6 +40,7 @@ class Quantization:
         self.weights = plan.weights
         self.calibration = Calibration(kind, self.weights, request)
         self._fitter = Fitter(kind, self.weights)
+        self.budget: Budget | None = None
 
     def run(self) -> Report:
         self.calibrate()
@@ -46,7 +49,7 @@ class Quantization:
 
     @property
     def calibrates_layers(self) -> bool:
-        return any(weight.in_turn for weight in self.weights)
+        return self.budget is not None or any(weight.in_turn for weight in self.weights)
 
     def calibrate(self) -> None:
         """Run the user's data and the model's own samples through it. Each counts for half."""
@@ -58,11 +61,12 @@ class Quantization:
                 )
             return
         cast = in_float32(self.model) if self.request.in_float32 else nullcontext()
-        with cast, running(self.model), self.kind.undisturbed():
+        with torch.inference_mode(False), cast, running(self.model), self.kind.undisturbed():
             if has_data:  # first, so that bad data is refused before the long part
                 self._run_given()
             if self.calibrates_layers:
-                self._run_samples(FOR_LAYERS.count // (1 + has_data))
+                sampling = FOR_FAST if self.request.fast else FOR_LAYERS
+                self._run_samples(replace(sampling, count=sampling.count // (1 + has_data)))
             else:
                 self._watch_sampling()
 
@@ -81,25 +85,29 @@ class Quantization:
         tokens = self.kind.token_tables()
         counted = [w for w in self.weights if ids is not None and any(map(tokens.get, w.modules))]
         if self.calibrates_layers or not counted or any(w.multiplied for w in self.weights):
-            with self.watching():
-                for call in calls:
-                    call.run()
+            self._watch(calls)
         for weight in self.weights:
             if ids is not None and weight in counted:
                 rows = weight.shape[0]
                 weight.usage.counted = torch.bincount(ids, minlength=rows)[:rows]
             weight.set_aside_as_given()
 
-    def _run_samples(self, count: int) -> None:
-        calls = self.kind.sample(replace(FOR_LAYERS, count=count, seed=self.request.settings.seed))
+    def _watch(self, calls: Iterable[Call]) -> None:
+        with self.watching():
+            for call in calls:
+                if self.budget is None:
+                    call.run()
+                else:
+                    self.budget.weigh(call, self.calibration.recorder.latest)
+
+    def _run_samples(self, sampling: Sampling) -> None:
+        calls = self.kind.sample(replace(sampling, seed=self.request.settings.seed))
         if not calls and self.request.calibration is None:
             raise InputError(
                 f"{type(self.model).__name__} cannot make its own calibration data: in Python, "
                 "pass its inputs as calibration=, or run them between prepare and convert"
             )
-        with self.watching():
-            for call in progress.track("Calibrating", calls):
-                call.run()
+        self._watch(progress.track("Calibrating", calls))
 
     def _watch_sampling(self) -> None:
         """Tables learn all that they need while the samples are drawn."""
@@ -113,7 +121,9 @@ class Quantization:
 
     def fit(self) -> None:
         with self.kind.undisturbed(), torch.inference_mode(False), torch.no_grad():
-            self._fitter.fit_all(self.calibration.recorder.calls())
+            if self.budget is not None:
+                self.budget.allot()
+            self._fitter.fit_all([] if self.request.fast else self.calibration.recorder.calls())
         self.calibration.recorder.clear()
 
     def tables(self) -> dict[str, Table]:
@@ -125,11 +135,13 @@ class Quantization:
     def swap(self) -> Report:
         entries = tuple(weight.entry() for weight in self.weights)
         self.kind.record_source()
+        size = self.budget and self.budget.entry()
         swap_tables(self.model, self.tables())
         self._fitter.folding.apply()
         self.kind.adopt_tables()
         report = Report(
             tables=entries,
+            size=size,
             skipped=self.plan.skipped,
             bytes_before=self.plan.model_bytes,
             bytes_after=model_bytes(self.model),

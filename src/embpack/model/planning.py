@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import torch
@@ -41,6 +41,9 @@ class Plan:
     weights: tuple[WeightFit, ...]
     skipped: tuple[SkippedEntry, ...]
     model_bytes: int
+    # With a size: the settings that each weight may take, unless the user gave it a width.
+    offers: Mapping[WeightFit, list[Settings]] = field(default_factory=dict)
+    other_bytes: int = 0  # that the plan adds to the saved file, beside its tables
 
 
 class Planner:
@@ -69,17 +72,36 @@ class Planner:
                 skipped.append(SkippedEntry(shared.names, reason))
             elif isinstance(wish, dict):
                 chosen[shared] = wish
-        counts, weights = self._counts(list(chosen)), []
+        counts, weights, offers = self._counts(list(chosen)), [], {}
         for shared, changes in chosen.items():
             changes = dict(changes)
             own = changes.pop("importance", None)
             with naming(shared.name):
                 check_matrix(shared.weight)
                 weights.append(self.settle(shared, changes))
-                self._check(weights[-1], counts.get(shared) if own is None else own)
-        plan = Plan(tuple(weights), tuple(skipped), model_bytes(self.model))
+                if offered := self._offered(weights[-1], self.asked(shared, changes)):
+                    offers[weights[-1]], weights[-1].settings = offered, offered[0]
+                self._check(weights[-1], counts.get(shared) if own is None else own, bool(offered))
+        plan = Plan(tuple(weights), tuple(skipped), model_bytes(self.model), offers)
         self.require_work(plan)
         return plan
+
+    def _offered(self, weight: WeightFit, asked: Changes) -> list[Settings]:
+        is_pinned = asked.get("bits") or asked.get("budget") or asked.get("group_size") == "tensor"
+        if self.request.size is None or is_pinned:
+            return []
+        return self.offer(weight, asked) or [weight.settings]
+
+    def asked(self, shared: SharedWeight, changes: Changes) -> Changes:
+        """What the user said of one weight."""
+        return merged(vars(self.request.settings) if self.is_table(shared) else {}, changes)
+
+    def offer(self, weight: WeightFit, asked: Changes) -> list[Settings]:
+        """The settings among which a size may choose."""
+        return []
+
+    def why_not_by_default(self, shared: SharedWeight) -> str | None:
+        return finding.why_not_by_default(shared, self.token_tables)
 
     def parts(self, module: nn.Module) -> Collection[str]:
         return (WEIGHT,) if module_kind(module) else ()
@@ -96,7 +118,7 @@ class Planner:
 
     def wishes(self) -> dict[SharedWeight, Wish]:
         """`only` replaces the default choice, and the most specific override wins whole."""
-        reasons = {s: finding.why_not_by_default(s, self.token_tables) for s in self.found}
+        reasons = {shared: self.why_not_by_default(shared) for shared in self.found}
         tables = [shared for shared in self.found if shared.is_looked_up or not reasons[shared]]
         wishes: dict[SharedWeight, Wish] = {shared: reasons[shared] or {} for shared in tables}
 
@@ -163,16 +185,16 @@ class Planner:
                 for glob in most_specific_last(importance)
                 for shared in self.named_by(self.matcher.modules(glob))
             }
-        tables = list(filter(self.is_table, chosen)) if self.request.recipe else chosen
+        tables = list(filter(self.is_table, chosen)) if self.request.is_whole else chosen
         fitting = [shared for shared in tables if len(shared.weight) == len(importance)]
         return dict.fromkeys(fitting or tables[:1], importance)
 
-    def _check(self, weight: WeightFit, counts: Counts | None) -> None:
+    def _check(self, weight: WeightFit, counts: Counts | None, is_open: bool) -> None:
         settings, (rows, width) = weight.settings, weight.shape
         peaks = survey(weight.matrix)  # before calibration, which a NaN would derail
         if not settings.wants_adaptive:
             settings.packed_format(width, peaks)
-        elif weight.fallback is None and not settings.prune:
+        elif weight.fallback is None and not (settings.prune or is_open):
             _check_budget(weight.matrix, settings)
         if counts is not None or not self.request.recipe:  # a recipe may prune by calibration
             settings.check_importance(given=counts is not None)

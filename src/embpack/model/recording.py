@@ -39,6 +39,9 @@ class Recorder:
             self._file_latest()
         self._latest, self._tokens_before = call.copy(), self._latest_tokens
 
+    def latest(self) -> Call | None:
+        return self._latest
+
     def count(self, tokens: int) -> None:
         self._latest_tokens = max(self._latest_tokens, self._tokens_before + tokens)
 

@@ -23,6 +23,7 @@ class Arrival(NamedTuple):
     x: Tensor
     stream: Tensor | None  # the residual stream that its output will join, if known
     padding: Padding
+    call: Call
 
 
 class Stop(NamedTuple):
@@ -34,7 +35,7 @@ class Stop(NamedTuple):
 class _Run(greenlet):
     def __init__(self, call: Call, exact: bool) -> None:
         super().__init__(call.run)
-        self.exact, self.padding = exact, Padding(call)
+        self.call, self.exact, self.padding = call, exact, Padding(call)
         self.waits_at: WeightFit | None = None
         self.arrival: Any = None
         self.stream: tuple[nn.Module, Tensor] | None = None
@@ -83,7 +84,7 @@ def _serve(weight: WeightFit, stream: nn.Module | None, call: Call, forward: For
     run: Any = getcurrent()
     if weight.awaits_turn:
         joins = run.stream is not None and run.stream[0] is stream
-        run.arrival = Arrival(call.input, run.stream[1] if joins else None, run.padding)
+        run.arrival = Arrival(call.input, run.stream[1] if joins else None, run.padding, run.call)
         run.waits_at = weight
         run.parent.switch()
         run.waits_at = run.arrival = None

@@ -1,10 +1,11 @@
 """What was quantized, and what was left alone."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
@@ -14,6 +15,8 @@ from embpack.sizes import format_bytes
 T = TypeVar("T")
 
 _MOST_LISTED = 3  # of the weights that were skipped for one reason
+
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 def model_bytes(model: nn.Module) -> int:
@@ -68,6 +71,52 @@ class SkippedEntry:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SizeEntry:
+    """The size that was asked for. `used` is an upper bound, since metadata is written later."""
+
+    limit: int
+    used: int
+    bits_per_weight: float
+    auto: bool
+    target: str | None  # whose file it bounds; None for the saved weights
+
+    def __str__(self) -> str:
+        file = f"the {self.target} file" if self.target else "the saved weights"
+        chosen = f"auto chose {format_bytes(self.limit)}" if self.auto else format_bytes(self.limit)
+        line = f"Size: {chosen} for {file}, {self.bits_per_weight:.2f} bits a weight"
+        unused = f"; the formats allow {format_bytes(self.used)}"
+        return line + unused * (self.used < 0.99 * self.limit)
+
+
+class Part(NamedTuple):
+    """The matrices that have one name but for their layers' numbers."""
+
+    name: str
+    matrices: int
+    nbytes: int
+    bits: float  # a weight
+    least_bits: float
+    most_bits: float
+
+    def __str__(self) -> str:
+        spread = f" ({self.least_bits:.2f} to {self.most_bits:.2f})" * (self.matrices > 1)
+        size = f"{format_bytes(self.nbytes)}, {self.bits:.2f} bits a weight"
+        return f"{self.name}{f' x {self.matrices}' * (self.matrices > 1)}: {size}{spread}"
+
+
+def parts_of(matrices: Iterable[tuple[str, int, int]]) -> list[Part]:
+    """Where the bits went, from each matrix's name, weights and bytes."""
+    parts = []
+    for name, alike in _grouped(matrices, lambda each: _NUMBER.sub("*", each[0])).items():
+        names, weights, sizes = zip(*alike, strict=True)
+        bits = [8 * size / max(count, 1) for _, count, size in alike]
+        name = name if len(alike) > 1 else _label(names)
+        mean = 8 * sum(sizes) / max(sum(weights), 1)
+        parts.append(Part(name, len(alike), sum(sizes), mean, min(bits), max(bits)))
+    return parts
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """Prints as text. `bytes_before` and `bytes_after` are those of the whole model."""
 
@@ -78,6 +127,7 @@ class Report:
     layers: tuple[str, ...] = ()  # the first names of those `tables` that the text only sums up
     recipe: str | None = None
     activations: int = 0  # how many the recipe quantized
+    size: SizeEntry | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The same facts in plain types, ready for JSON."""
@@ -87,7 +137,7 @@ class Report:
             for entry in self.tables
         ]
         fields = vars(self) | {"tables": tables, "skipped": [vars(e) for e in self.skipped]}
-        return json.loads(json.dumps(fields))
+        return json.loads(json.dumps(fields | {"size": self.size and asdict(self.size)}))
 
     def __str__(self) -> str:
         lines = [f"Recipe {self.recipe}"] if self.recipe else []
@@ -98,6 +148,10 @@ class Report:
             else:
                 lines += [f"Skipped {entry}" for entry in left]
         layers = [entry for entry in self.tables if entry.names[0] in self.layers]
+        if self.size is not None:  # each has a format of its own
+            sizes = ((e.names[0], e.shape[0] * e.shape[1], e.bytes_after) for e in layers)
+            lines += [*map(str, parts_of(sizes)), str(self.size)]
+            layers = []
         for fmt, alike in _grouped(layers, lambda entry: str(entry.format)).items():
             before, after = sum(e.bytes_before for e in alike), sum(e.bytes_after for e in alike)
             lines.append(f"{len(alike)} Linear layers: {_change(before, after)} ({fmt})")

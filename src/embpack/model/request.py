@@ -6,8 +6,9 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from embpack.errors import InputTypeError
+from embpack.errors import InputError, InputTypeError, option
 from embpack.formats.packed import check_count
+from embpack.model.budget.size import Size
 from embpack.quantizers import Settings
 
 Counts = Tensor | Sequence[float]
@@ -31,10 +32,17 @@ class Request:
     skip: Sequence[str] = ()
     calibration: Any = None
     fit_tokens: int = DEFAULT_FIT_TOKENS
+    size: Size | None = None
+    fast: bool = False
+    even_codes: bool = False  # asked for by name; with a size the default is "trellis"
     in_float32: bool = False  # whatever type the model is stored in
 
     def __post_init__(self) -> None:
         check_count("fit_tokens", self.fit_tokens, 1, 2**31)
+        if self.size is not None:
+            object.__setattr__(self, "size", Size.parse(self.size))
+        elif self.fast:
+            raise InputError(f"{option('fast')} goes with {option('size')}")
         if not isinstance(self.overrides, Mapping):
             raise InputTypeError(
                 f"overrides maps globs to settings or None, got {self.overrides!r}"
@@ -42,6 +50,11 @@ class Request:
         for name in ("only", "skip"):
             if isinstance(getattr(self, name), str):
                 object.__setattr__(self, name, (getattr(self, name),))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is about the layers too, and not the tables alone."""
+        return self.recipe is not None or self.size is not None
 
     @classmethod
     def of(cls, **keywords: Any) -> Self:
@@ -52,4 +65,5 @@ class Request:
         settings = {key: given.pop(key) for key in SETTINGS if key in given}
         if "tiers" in settings:
             settings["tiers"] = tuple(settings["tiers"])
+        given["even_codes"] = settings.get("codes") == "even"
         return cls(settings=Settings(**settings), **given)

@@ -47,6 +47,9 @@ class WeightFit:
         importance: The user's counts, which take the place of calibration's.
         is_table: Whether its rows stand for tokens or ids, unlike a layer's.
         in_turn: Whether it is fitted as the calls are run again, behind the layers before it.
+        moment: What its errors cost by a backward pass, which takes the place of calibration's.
+        token_weights: By the `id` of a recorded call: that call, and how much each input matters.
+        encoder: Picks the codes, where a size has settled more than the settings can say.
     """
 
     takes_row_scales = True
@@ -70,6 +73,9 @@ class WeightFit:
         self.column_scales: Tensor | None = None
         self.row_scales: Tensor | None = None
         self.table: Table | None = None
+        self.moment: Tensor | None = None
+        self.token_weights: dict[int, tuple[Call, Tensor]] = {}
+        self.encoder: Callable[[Tensor, Statistics], Table] | None = None
         self.usage, self.given = self._new_usage(), self._new_usage()
 
     @property
@@ -118,6 +124,7 @@ class WeightFit:
         if prior is not None and self.settings.wants_adaptive:
             own = prior(self.modules[0], own)
         both = blend(own, self.given.statistics())
+        both = both if self.moment is None else replace(both, moment=self.moment)
         return both if self.importance is None else replace(both, importance=self.importance)
 
     def fit(self, statistics: Statistics, goal: Tensor | None = None) -> None:
@@ -129,6 +136,8 @@ class WeightFit:
         self._keep(table if goal.dtype == self.matrix.dtype else table.to(self.matrix.dtype))
 
     def _encode(self, goal: Tensor, statistics: Statistics) -> Table:
+        if self.encoder is not None:
+            return self.encoder(goal, statistics)
         if self.fallback is None:
             return fit(goal, self.settings, statistics)
         try:
@@ -154,6 +163,8 @@ class WeightFit:
         if isinstance(table, PackedTable):
             parts = unpack_rows(table.data, table.format)
             parts = parts._replace(scales=parts.scales.float() / scales[:, None])
+            if parts.offsets is not None:
+                parts = parts._replace(offsets=parts.offsets.float() / scales[:, None])
             self._keep(table.with_data(pack_rows(parts, table.format)))
 
     def run(

@@ -9,19 +9,22 @@ import torch
 from torch import nn
 
 from embpack.errors import InputError, naming
+from embpack.formats.targets import get_target
 from embpack.model import finding
+from embpack.model.budget.planning import packed_rungs
 from embpack.model.finding import SharedWeight
 from embpack.model.overrides import FLOAT, WEIGHT, Changes, as_settings, merged
 from embpack.model.planning import Plan, Planner, Wish, causes
+from embpack.model.weights import WeightFit
 from embpack.ptq.observers import OBSERVERS, Observer
 from embpack.ptq.ranges import ActivationObserver
 from embpack.ptq.specs import Spec
 from embpack.ptq.weights import WeightObserver
 from embpack.ptq.wrappers import Wrapper, find_wrapper, wrapper_for
 from embpack.quantizers import Settings
-from embpack.quantizers.settings import METHODS
+from embpack.quantizers.settings import DEFAULT_BUDGET, METHODS
 
-_XNNPACK_TARGET = "executorch"
+_XNNPACK_TARGET, _NPU_TARGET = "executorch", "qnn"
 
 
 class RecipePlanner(Planner):
@@ -98,6 +101,12 @@ class RecipePlanner(Planner):
             spec = replace(ranges, granularity=group_size) if observed else None
             return WeightObserver(shared, settings, is_table=is_table, ranges=spec)
         raise errors[0]
+
+    def offer(self, weight: WeightFit, asked: Changes) -> list[Settings]:
+        """Without a target, a recipe keeps to the packed formats that an NPU takes."""
+        if weight.settings.wants_adaptive:
+            return [replace(weight.settings, budget=DEFAULT_BUDGET)]
+        return packed_rungs(get_target(weight.settings.target or _NPU_TARGET).rungs, weight, asked)
 
     def _for_runtime(self, settings: Settings) -> list[Settings]:
         """The settings as the recipe's runtime would have them, and then as they are."""

@@ -29,6 +29,7 @@ class Session(Quantization):
         planner = RecipePlanner(kind, request)
         super().__init__(kind, request, planner.plan())
         self.wrappers = planner.wrappers(self.plan)
+        self.plan = replace(self.plan, other_bytes=sum(w.range_bytes for w in self.wrappers) + 96)
         for wrapper in self.wrappers:
             wrapper.unpadded = self._unpadded
             if wrapper.weight is not None and "act_in" in wrapper.activations:
@@ -89,7 +90,7 @@ class Session(Quantization):
     @property
     def calibrates_layers(self) -> bool:
         ranged = any(each.is_static for w in self.wrappers for each in w.activations.values())
-        return ranged or any(weight.wants_inputs for weight in self.weights)
+        return ranged or self.budget is not None or any(w.wants_inputs for w in self.weights)
 
     def calibrate(self) -> None:
         with self._in_mode("pass_through"):

@@ -1,5 +1,6 @@
 """Wrappers go around a module's own forward, and observe or simulate what passes through it."""
 
+import json
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal, TypeVar, get_args
@@ -61,6 +62,13 @@ class Wrapper(Intercept):
     def lacks_calibration(self) -> bool:
         blind = self.weight is not None and self.weight.lacks_inputs
         return blind or not all(each.is_ready for each in self.activations.values())
+
+    @property
+    def range_bytes(self) -> int:
+        """At least what its activations' ranges take in a saved file."""
+        channels = max(float_parameter(self.module).shape)
+        by_channel = [each.spec.granularity == "channel" for each in self.activations.values()]
+        return sum(len(json.dumps(self.name)) + 136 + 30 * channels * each for each in by_channel)
 
     def _serve(self, call: Call, forward: Forward) -> Tensor:
         if self.mode == "quantized":

@@ -17,12 +17,15 @@ from embpack.integrations.transformers.blocks import describe_block, without_cac
 from embpack.integrations.transformers.fingerprints import record_fingerprint
 from embpack.integrations.transformers.revisions import revision_of
 from embpack.integrations.transformers.structure import token_tables, unwrapped
-from embpack.model.intercept import Call
-from embpack.model.kind import Given, Kind, Sampling
+from embpack.model.intercept import Call, float_tensors
+from embpack.model.kind import Given, Kind, Reading, Sampling
 from embpack.model.runners import DEFAULT_SEQ_LEN, CachedRunner, Runner, device_of
 from embpack.model.structure import Structure
 from embpack.quantizers import Statistics
 from embpack.texts import FilePath
+
+_LOGITS = ("logits", "start_logits", "end_logits")
+_VECTORS = ("sentence_embedding", "last_hidden_state")
 
 
 class PlainModule(Kind):
@@ -109,6 +112,13 @@ class PlainModule(Kind):
         if self.parts:
             return self.parts[0].text_calls(windows, seed)
         return [self.call(ids[None]) for ids in even_sample(windows)]
+
+    def read(self, output: Any) -> list[Reading]:
+        named = output if isinstance(output, Mapping) else {}
+        if logits := [named[name] for name in _LOGITS if named.get(name) is not None]:
+            return [Reading(values, are_logits=True) for values in logits]
+        first = next((named[name] for name in _VECTORS if named.get(name) is not None), output)
+        return [Reading(values) for values in float_tensors(first)]
 
     def with_prior(self, table: nn.Module, observed: Statistics) -> Statistics:
         for part in self.parts:

@@ -1,0 +1,181 @@
+"""`size=`: one budget of bytes for a whole model."""
+
+import copy
+import re
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import embpack
+from embpack.errors import InputError
+from embpack.formats import AdaptiveFormat
+from embpack.formats.targets import get_target
+from embpack.model.budget.size import Size, in_words
+from embpack.nn.swap import packed_tables
+from embpack.quantizers.ladders import Ladder, climb
+
+
+class Towers(nn.Module):
+    """The output hardly depends on `quiet`."""
+
+    def __init__(self):
+        super().__init__()
+        self.items = nn.Embedding(400, 64)
+        self.loud, self.quiet, self.unused = (nn.Linear(64, 128) for _ in range(3))
+
+    def forward(self, ids):
+        rows = self.items(ids)
+        return self.loud(rows) + self.quiet(rows) / 16
+
+
+IDS = torch.randint(100, (4, 8, 32), generator=torch.Generator().manual_seed(0))
+
+
+def llama(dtype=torch.float32, width=64):
+    config = transformers.LlamaConfig(
+        vocab_size=320,
+        hidden_size=width,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=10,
+        tie_word_embeddings=True,
+        initializer_range=0.1,
+    )
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(config).to(dtype).eval()
+
+
+def saved_bytes(model, folder):
+    embpack.save(model, folder)
+    return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+
+
+def bits(report):
+    return {entry.names[0]: entry.bits_per_weight for entry in report.tables}
+
+
+@torch.no_grad()
+def kl(model, reference):
+    ids = torch.randint(320, (32, 8), generator=torch.Generator().manual_seed(1))
+    ours, theirs = (m(ids).logits.float().log_softmax(-1) for m in (model, reference))
+    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("76MB", 76_000_000), ("1.5 gb", 1_500_000_000), ("2MiB", 2**21), (999, 999), ("4.5bpw", 900)],
+)
+def test_a_size_is_read_in_bytes(text, expected):
+    assert Size.parse(text).in_bytes(1600) == expected
+
+
+@pytest.mark.parametrize("text", ["76", "MB", "-1MB", "nanMB", "1e9", 4.5, True])
+def test_a_size_that_is_none_is_refused(text):
+    with pytest.raises((ValueError, TypeError), match="76MB"):
+        embpack.quantize_model(Towers(), size=text)
+
+
+def test_sizes_in_words_round_the_safe_way():
+    for nbytes in torch.randint(1, 10**6, (50,)).tolist():
+        for exact in (nbytes, nbytes**2):
+            down, up = (Size.parse(in_words(exact, up=up)).nbytes for up in (False, True))
+            assert 0.998 * exact <= down <= exact <= up <= 1.002 * exact
+
+
+def test_ladders_come_close_to_the_best_of_all_picks():
+    for _ in range(10):
+        demands = torch.rand(6).double() ** 4
+        sizes, errors = [2, 3, 4, 6], [1.0, 0.25, 0.06, 0.004]
+        ladders = [Ladder(d[None], torch.ones(1, dtype=torch.long), sizes, errors) for d in demands]
+        spare = int(torch.randint(20, ()))
+        picks = torch.tensor([sum(steps) for steps in climb(ladders, spare)])
+        every = torch.cartesian_prod(*[torch.arange(4)] * 6)
+        every = every[torch.tensor(sizes)[every].sum(1) <= 12 + spare]
+        costs = torch.tensor(errors).double()
+        assert torch.tensor(sizes)[picks].sum() <= 12 + spare
+        assert costs[picks] @ demands <= 1.2 * (costs[every] @ demands).min()
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "settings"),
+    [
+        (45_000, torch.float32, {}),
+        (70_000, torch.bfloat16, {"fast": True}),
+        (60_000, torch.float32, {"skip": "*.k_proj"}),
+    ],
+)
+def test_the_saved_weights_fill_the_size(size, dtype, settings, tmp_path):
+    model = llama(dtype)
+    report = embpack.quantize_model(model, size=size, **settings)
+    assert 0.98 * size <= saved_bytes(model, tmp_path) <= report.size.used <= size
+    codes = {table.format.codes for table in packed_tables(model).values()}
+    assert codes == {settings.get("codes", "trellis")}
+    assert kl(embpack.load(tmp_path), model) < 1e-4
+
+
+def test_it_beats_a_recipe_of_the_same_size(tmp_path):
+    reference, uniform, sized = (llama(width=128) for _ in range(3))
+    embpack.quantize_model(uniform, recipe="w4")
+    report = embpack.quantize_model(sized, size=saved_bytes(uniform, tmp_path))
+    assert kl(sized, reference) < 0.8 * kl(uniform, reference)
+    assert re.search(r"model.layers.\*.mlp.up_proj x 2: .* bits a weight", str(report))
+
+
+def test_bits_go_where_the_output_depends_on_them():
+    model = Towers()
+    reference = copy.deepcopy(model)
+    found = bits(embpack.quantize_model(model, size="5bpw", calibration=IDS.unbind()))
+    assert found["loud"] > found["quiet"] + 3
+    assert found["quiet"] < found["unused"] <= found["loud"]
+    widths = model.items.table.locate()[0].float()
+    assert widths[:100].mean() > widths[100:].mean() + 1
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert (model(IDS) - reference(IDS)).norm() < 0.06 * reference(IDS).norm()
+
+
+def test_too_small_a_size_names_the_least_before_the_model_runs(tmp_path):
+    model, ran = Towers(), []
+    hook = model.register_forward_hook(lambda *_: ran.append(True))
+    with pytest.raises(InputError, match="least that works") as refusal:
+        embpack.quantize_model(model, size="2kB", calibration=IDS.unbind())
+    assert not ran
+    hook.remove()
+    least = re.search(r"([\d.]+kB)\W+ ?\(", str(refusal.value))[1]
+    embpack.quantize_model(model, size=least, calibration=IDS.unbind())
+    assert saved_bytes(model, tmp_path) <= Size.parse(least).nbytes
+
+
+def test_widths_that_were_given_are_kept_and_paid_for(tmp_path):
+    model, overrides = Towers(), {"quiet": {"bits": 8}, "unused": None, "loud": {"group_size": 16}}
+    with torch.inference_mode():
+        embpack.quantize_model(model, size="64kB", calibration=IDS.unbind(), overrides=overrides)
+    assert model.quiet.table.format.bits == 8
+    assert model.loud.table.format.group_size == 16
+    assert type(model.unused) is nn.Linear
+    assert isinstance(model.items.table.format, AdaptiveFormat)
+    assert 0.99 * 64_000 <= saved_bytes(model, tmp_path) <= 64_000
+
+
+def test_a_recipe_takes_a_size(tmp_path):
+    model = llama()
+    report = embpack.quantize_model(model, size="80kB", recipe="16a4w")
+    assert report.activations
+    assert 0.94 * 80_000 <= saved_bytes(model, tmp_path) <= 80_000
+    formats = [table.format for table in packed_tables(model).values()]
+    assert all(map(get_target("qnn").takes, formats))
+    assert {fmt.bits for fmt in formats} == {4, 8}
+
+
+def test_a_model_that_cannot_run_backward_is_refused_and_unchanged():
+    class Detached(Towers):
+        def forward(self, ids):
+            return super().forward(ids).detach()
+
+    model = Detached()
+    with pytest.raises(InputError, match="run backward"):
+        embpack.quantize_model(model, size="auto", calibration=IDS.unbind())
+    assert not packed_tables(model)
