@@ -58,4 +58,4 @@ def load(path: FilePath, *, into: nn.Module | None = None) -> Any:
         kind_of(into).adopt_tables()
         return into
     opened = open_named(path)
-    return opened.model if isinstance(opened, StoredModel) else storage.load_tables(opened.path)
+    return opened.model if isinstance(opened, StoredModel) else opened.tables()

@@ -1,6 +1,7 @@
 """The facts behind `embpack inspect`: the tables of a model or a file, their ties and sizes."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from embpack.model import finding, model_bytes
 from embpack.nn.swap import packed_tables
 from embpack.ptq import recipe_of
 from embpack.storage.manifest import METADATA_KEY, read_stored
+from embpack.storage.sniffing import is_safetensors
+from embpack.streaming.sources import float_matrices, open_source
 from embpack.tables import Table
 
 
@@ -103,14 +106,10 @@ def inspect_model(model: nn.Module) -> Inspection:
 
 
 def _inspect_file(path: Path) -> Inspection:
-    header = storage.read_header(path)
-    size = sum(entry.stop - entry.start for entry in header.entries.values())
-    if METADATA_KEY not in header.metadata:
-        matrices = tuple(
-            _float((name,), entry.shape, entry.dtype, None)
-            for name, entry in header.entries.items()
-            if len(entry.shape) == 2 and entry.dtype.is_floating_point
-        )
+    listing = open_source(path).listing
+    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in listing.values())
+    if not is_safetensors(path) or METADATA_KEY not in storage.read_header(path).metadata:
+        matrices = tuple(_float((name,), *listing[name], None) for name in float_matrices(listing))
         return Inspection(contents="float tensors", bytes=size, tables=matrices)
     stored = read_stored([path])
     return Inspection(

@@ -26,10 +26,9 @@ def _size(path: Path) -> int:
 def _open(name: str, target: str) -> tuple[Any, Any]:
     """A quantized model and its tokenizer, or the tables of a file that holds no model."""
     from embpack.integrations.opening import TensorFile, open_model, open_named
-    from embpack.storage import load_tables
 
     if isinstance(file := open_named(name), TensorFile):
-        return load_tables(file.path), None
+        return file.tables(), None
     opened = open_model(name)
     if not opened.is_quantized:
         raise InputError(

@@ -16,6 +16,7 @@ from embpack.integrations.sentence_transformers import owners_of_tables
 from embpack.integrations.transformers import hub
 from embpack.integrations.transformers.fingerprints import has_fingerprint
 from embpack.nn.swap import packed_tables
+from embpack.storage.sniffing import TORCH_ARCHIVE, describe_file
 from embpack.streaming.sources import is_source
 from embpack.texts import FilePath
 
@@ -23,17 +24,23 @@ EXPORT_SUFFIXES = (".onnx", ".pte", ".gguf", ".circle")
 
 
 @dataclass(frozen=True)
-class Export:
+class _File:
+    path: Path
+
+    def tables(self) -> Any:
+        """Those that `save` or `quantize_file` wrote there."""
+        if is_source(self.path) and (self.path.is_dir() or describe_file(self.path)):
+            kind = describe_file(self.path) or "a distributed checkpoint"
+            raise InputError(f"{self.path} is {kind}, with no quantized table: quantize it first")
+        return storage.load_tables(self.path)
+
+
+class Export(_File):
     """A file for another runtime."""
 
-    path: Path
 
-
-@dataclass(frozen=True)
-class TensorFile:
+class TensorFile(_File):
     """Tables, float matrices or a module's state, with no model's code to go with them."""
-
-    path: Path
 
 
 @dataclass(kw_only=True)
@@ -140,13 +147,13 @@ def open_named(
         for file in () if is_model else (storage.TABLES_FILE, storage.MODEL_FILE):
             if (path / file).exists():
                 return TensorFile(path / file)
-    if is_source(path) or _is_safetensors(path):
+    if is_source(path):
         return TensorFile(path)
     if path.suffix.lower() in EXPORT_SUFFIXES and not path.is_dir():
         if not path.exists():
             raise MissingFileError(f"no such file: {path}")
         return Export(path)
-    if not llama2c.is_checkpoint(name):
+    if not llama2c.is_checkpoint(name) or describe_file(path) not in (None, TORCH_ARCHIVE):
         if path.is_file():
             return TensorFile(path)  # whoever reads it says what it is instead
         if params is not None:
@@ -160,12 +167,15 @@ def open_model(name: FilePath, **options: Any) -> StoredModel:
     """As `open_named`, where only a model will do."""
     opened = open_named(name, **options)
     if not isinstance(opened, StoredModel):
-        held = "is an export" if isinstance(opened, Export) else "is a file, or holds only tensors"
+        kind = describe_file(opened.path)
+        held = "is a file, or holds only tensors" if kind is None else f"is {kind}"
         raise InputError(f"{name} {held}; a model is a folder with a config.json, or a hub name")
     return opened
 
 
 def open_tokenizer(name: FilePath) -> Any:
+    if Path(name).suffix.lower() == ".json":
+        return hub.load_tokenizer_file(Path(name))
     if Path(name).is_file() or Path(name).suffix in (".bin", ".model"):
         return llama2c.load_tokenizer(name)
     if (tokenizer := hub.load_tokenizer(os.fspath(name))) is None:
@@ -189,12 +199,3 @@ def origin_of(model: Any) -> Origin | None:
 
 def source_of(model: Any) -> str | None:
     return origin.name if (origin := origin_of(model)) else None
-
-
-def _is_safetensors(path: Path) -> bool:
-    """`save` writes one under any name."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(10)
-    return start[8:] == b'{"' and int.from_bytes(start[:8], "little") < path.stat().st_size

@@ -46,8 +46,7 @@ def _member(path: Path, name: str) -> bytes:
 
 def is_state_dict(path: Path) -> bool:
     """Whether `torch.save` wrote the file, and not for llama2.c or Meta's Llama."""
-    is_archive = path.is_file() and describe_file(path) == TORCH_ARCHIVE
-    return is_archive and _LLAMA_TABLE not in _member(path, "data.pkl")
+    return describe_file(path) == TORCH_ARCHIVE and _LLAMA_TABLE not in _member(path, "data.pkl")
 
 
 def _tensors(content: Any) -> Iterator[tuple[str, Tensor]]:

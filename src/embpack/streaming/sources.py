@@ -14,7 +14,7 @@ from embpack.errors import InputError, MissingFileError, option
 from embpack.formats import dtype_name
 from embpack.model.finding import LEAST_WEIGHTS
 from embpack.storage.manifest import SINGLE_TABLE
-from embpack.storage.sniffing import TORCH_ARCHIVE, describe_file
+from embpack.storage.sniffing import TORCH_ARCHIVE, describe_file, is_safetensors
 from embpack.streaming.archives import is_state_dict, read_outlines, tile_of
 from embpack.streaming.checkpoints import METADATA_NAME, SHARDING_KEY, Checkpoint, metadata_files
 from embpack.streaming.stored import StoredTensor, in_one_piece
@@ -22,11 +22,13 @@ from embpack.streaming.stored import StoredTensor, in_one_piece
 SUFFIXES = (".safetensors", ".npy")
 _NAMES_SHOWN = 8
 
+Listing = Mapping[str, tuple[tuple[int, ...], torch.dtype]]  # each tensor's shape and type
+
 
 @dataclass(frozen=True)
 class Source:
     path: Path
-    listing: Mapping[str, tuple[tuple[int, ...], torch.dtype]]  # each tensor's shape and type
+    listing: Listing
     open: Callable[[str], StoredTensor]
     unnamed: bool = False  # the file is one tensor
 
@@ -41,14 +43,14 @@ def is_source(path: Path) -> bool:
     """Whether a path stands for a file of tensors, and not for a model or a Llama checkpoint."""
     if path.is_dir():
         return bool(metadata_files(path)) or any(path.glob("*.distcp"))
-    return path.suffix.lower() in SUFFIXES or is_state_dict(path)
+    return path.suffix.lower() in SUFFIXES or is_safetensors(path) or is_state_dict(path)
 
 
 def open_source(path: Path) -> Source:
     """Reads the description of what is there, and none of the values."""
     if not path.exists():
         raise MissingFileError(f"there is no {path}")
-    kind = describe_file(path) if path.is_file() else None
+    kind = describe_file(path)
     if kind == TORCH_ARCHIVE:
         return _open_state_dict(path)
     if not is_source(path):
@@ -64,7 +66,8 @@ def open_source(path: Path) -> Source:
             )
         checkpoint = Checkpoint(path)
         return Source(path, checkpoint.listing, checkpoint.open)
-    return _open_npy(path) if path.suffix.lower() == ".npy" else _open_safetensors(path)
+    is_npy = path.suffix.lower() == ".npy" and not is_safetensors(path)
+    return _open_npy(path) if is_npy else _open_safetensors(path)
 
 
 def _open_state_dict(path: Path) -> Source:
@@ -114,13 +117,18 @@ def _matches(name: str, globs: Sequence[str]) -> bool:
     return any(fnmatchcase(candidate, glob) for glob in globs for candidate in names)
 
 
-def choose_tables(source: Source, only: Sequence[str], skip: Sequence[str]) -> list[str]:
-    """The float matrices that `only` names, or else all but the small ones; less `skip`."""
-    matrices = {  # an unsigned float type holds scales
+def float_matrices(listing: Listing) -> dict[str, int]:
+    """How many weights each has. An unsigned float type holds scales, and is left out."""
+    return {
         name: shape[0] * shape[1]
-        for name, (shape, dtype) in sorted(source.listing.items())
+        for name, (shape, dtype) in listing.items()
         if len(shape) == 2 and dtype.is_floating_point and dtype.is_signed and all(shape)
     }
+
+
+def choose_tables(source: Source, only: Sequence[str], skip: Sequence[str]) -> list[str]:
+    """The float matrices that `only` names, or else all but the small ones; less `skip`."""
+    matrices = dict(sorted(float_matrices(source.listing).items()))
     for glob in (*only, *skip):
         if not any(_matches(name, [glob]) for name in matrices):
             raise InputError(

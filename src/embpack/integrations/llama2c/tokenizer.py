@@ -7,6 +7,7 @@ from typing import Any
 
 from embpack.errors import InputError, MissingFileError
 from embpack.extras import require
+from embpack.storage.sniffing import describe_file
 
 MAX_FILE_BYTES = 64 << 20
 MAX_PIECE_BYTES = 1024
@@ -45,7 +46,9 @@ def _read_sentencepiece(content: bytes) -> tuple[list[str], list[float]]:
     try:
         model = schema.ModelProto.FromString(content)
     except require("google.protobuf.message", "sentencepiece").DecodeError:
-        raise InputError("it is not a SentencePiece model") from None
+        raise InputError(
+            "it is not a SentencePiece model; for another kind, name its folder"
+        ) from None
     pieces = [entry.piece for entry in model.pieces]
     if model.trainer_spec.model_type != model.trainer_spec.BPE or pieces[:3] != _SPECIALS:
         raise InputError(f"Llama's is a SentencePiece BPE model that begins {' '.join(_SPECIALS)}")
@@ -74,6 +77,8 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
         raise MissingFileError(f"there is no tokenizer file {path}")
     read = _read_binary if path.suffix.lower() == ".bin" else _read_sentencepiece
     try:
+        if kind := describe_file(path):
+            raise InputError(f"it is {kind}")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"it has more than {MAX_FILE_BYTES:,} bytes")
         pieces, scores = read(path.read_bytes())

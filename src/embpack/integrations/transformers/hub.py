@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the hub, and opens them without running their code."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from embpack.errors import InputError, MissingFileError
+from embpack.errors import InputError, MissingFileError, refusing
+from embpack.integrations.transformers.internals import cached_file_or_none
 from embpack.integrations.transformers.revisions import record_revision
 from embpack.storage import read_header, settle
+from embpack.storage.sniffing import describe_file
 
 _TOKENIZER_FILES = (
     "tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt",
@@ -47,7 +50,6 @@ def find_file(name: str, file: str, *, revision: str | None = None) -> Path | No
     """A file of a folder or of a hub model, if it has one."""
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils import validate_repo_id
-    from transformers.utils import cached_file
 
     if Path(name).is_dir():
         settle(name)
@@ -59,9 +61,7 @@ def find_file(name: str, file: str, *, revision: str | None = None) -> Path | No
     except HFValidationError:
         raise MissingFileError(f"no such model folder: {name}") from None
     try:
-        found = cached_file(
-            name, file, revision=revision, _raise_exceptions_for_missing_entries=False
-        )
+        found = cached_file_or_none(name, file, revision=revision)
     except OSError as error:
         raise MissingFileError(
             f"found no model {name}, as a folder or on the hub: {_first_line(error)}"
@@ -88,12 +88,36 @@ def find_files(
     return {file.relative_to(config.parent).as_posix(): file for file in found}
 
 
+def _why_no_model(name: str, revision: str | None) -> str:
+    """What stands under a name that has no config.json."""
+    from huggingface_hub import is_offline_mode, try_to_load_from_cache
+
+    if adapter := find_file(name, "adapter_config.json", revision=revision):
+        with refusing(f"cannot read {adapter}", AttributeError):
+            base = json.loads(adapter.read_bytes()).get("base_model_name_or_path") or "a model"
+        return (
+            f"{name} is a peft adapter for {base}, and not a whole model: merge it with "
+            "merge_and_unload, and save the result"
+        )
+    if Path(name).is_dir():
+        files = (file for file in sorted(Path(name).iterdir()) if file.suffix != ".json")
+        held = (f"; {file} is {kind}" for file in files if (kind := describe_file(file)))
+        return f"found no model {name}: there is no config.json{next(held, '')}"
+    cause = "there is no config.json"
+    if try_to_load_from_cache(name, "config.json", revision=revision) is None:
+        cause = "it is not in the cache, and " + (
+            "HF_HUB_OFFLINE forbids a download"
+            if is_offline_mode()
+            else "the hub cannot be reached or has no config.json for it"
+        )
+    return f"found no model {name}, as a folder or on the hub: {cause}"
+
+
 def load_config(name: str, *, revision: str | None = None) -> Any:
     from transformers import AutoConfig
 
     if find_file(name, "config.json", revision=revision) is None:
-        cause = "" if Path(name).is_dir() else ", as a folder or on the hub"
-        raise MissingFileError(f"found no model {name}{cause}: there is no config.json")
+        raise MissingFileError(_why_no_model(name, revision))
     try:
         return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # a wrong field raises whatever its validator likes
@@ -191,3 +215,15 @@ def load_tokenizer(name: str, *, revision: str | None = None) -> Any:
         raise
     except Exception as error:  # tokenizers raises plain Exception for a damaged file
         raise InputError(f"cannot read the tokenizer of {name}: {_first_line(error)}") from None
+
+
+def load_tokenizer_file(path: Path) -> Any:
+    """A tokenizer.json, with the special tokens that the settings beside it name."""
+    from transformers import PreTrainedTokenizerFast
+
+    if not path.is_file():
+        raise MissingFileError(f"there is no tokenizer file {path}")
+    if path.name in _TOKENIZER_FILES and path.with_name("tokenizer_config.json").is_file():
+        return load_tokenizer(str(path.parent))
+    with refusing(f"cannot read {path} as a tokenizer.json", Exception):  # tokenizers has no others
+        return PreTrainedTokenizerFast(tokenizer_file=str(path))
