@@ -82,7 +82,7 @@ def refusing(what: str, *others: type[Exception]) -> Iterator[None]:
 
     That is any ValueError, TypeError or IndexError, which keeps its type, and any of `others`.
     """
-    complaints = (ValueError, TypeError, IndexError, *others)
+    complaints: tuple[type[Exception], ...] = (ValueError, TypeError, IndexError, *others)
     try:
         yield
     except Error:

@@ -186,7 +186,7 @@ def open_tokenizer(name: FilePath) -> Any:
 def origin_of(model: Any) -> Origin | None:
     """The float model that this one is, or was made from."""
     for inner in owners_of_tables(model)[:1]:
-        record = getattr(getattr(inner, "config", inner), "quantization_config", None)
+        record: Any = getattr(getattr(inner, "config", inner), "quantization_config", None)
         if hasattr(record, "source"):
             details = (f"source_{each}" for each in ("params", "revision", "fingerprint"))
             return record.source and Origin(

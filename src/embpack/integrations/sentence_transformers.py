@@ -61,7 +61,7 @@ def load_sentence_transformer(name: str, dtype: torch.dtype | None, revision: st
             from embpack.integrations.static_embedding import QuantizedStaticEmbedding
 
             # Naming our class spares trust_remote_code, which would run the folder's own code.
-            classes = {_STATIC_CLASS: QuantizedStaticEmbedding}
+            classes: dict[str, type] = {_STATIC_CLASS: QuantizedStaticEmbedding}
             model = load_with_classes(model_class, name, classes, device="cpu", revision=revision)
         else:
             model = model_class(name, device="cpu", revision=revision, trust_remote_code=False)

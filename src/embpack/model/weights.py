@@ -182,8 +182,8 @@ class WeightFit:
             args, kwargs = map_input(lambda x: x / columns.to(x), args, kwargs)
         if round_input is not None:
             args, kwargs = map_input(round_input, args, kwargs)
-        bias = None if rows is None else getattr(module, "bias", None)
-        with showing(module, table, None if bias is None else bias / rows.to(bias)):
+        bias = getattr(module, "bias", None)
+        with showing(module, table, None if bias is None or rows is None else bias / rows.to(bias)):
             output = forward(*args, **kwargs)
         output = output if round_output is None else round_output(output)
         return output if rows is None else output * rows.to(output)

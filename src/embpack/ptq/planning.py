@@ -90,7 +90,8 @@ class RecipePlanner(Planner):
             [wanted.get("group_size")] + ["row", 32] * ("group_size" not in asked),
             [wanted.get("grid")] + [None] * ("grid" not in asked),
         ):
-            layout = {"group_size": "row" if group_size == "tensor" else group_size, "grid": grid}
+            layout: Changes = {"grid": grid}
+            layout["group_size"] = "row" if group_size == "tensor" else group_size
             settings = self._for_runtime(Settings(**wanted | layout))[place]
             try:
                 settings.packed_format(shared.weight.shape[1])

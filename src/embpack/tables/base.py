@@ -27,7 +27,7 @@ def _fit_for_autograd(data: Tensor) -> Tensor:
         return data
     with torch.inference_mode(False):
         blank = torch.empty(0, dtype=data.dtype, device=data.device)
-        return blank.set_(data.untyped_storage(), data.storage_offset(), data.shape)
+        return blank.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
 
 
 class Table:

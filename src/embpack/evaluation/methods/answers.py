@@ -46,7 +46,7 @@ def _built_in(runner: AnswerRunner) -> Iterable[Example]:
 
 @register_method("answers", runner=AnswerRunner, prepare=_read)
 def answers(run: Run) -> Figures:
-    divergence, changes, given = Divergence(), [], _given(run)
+    divergence, changes, given = Divergence(), list[Figures](), _given(run)
     single_scores: list[tuple[str, float, float]] = []
     texts = changed = total = options = 0
     for example in islice(given or _built_in(run.model), run.options.limit):

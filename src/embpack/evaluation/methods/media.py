@@ -29,7 +29,7 @@ def _media(run: Run) -> Sequence[Medium]:
 @register_method("media", runner=MediaRunner)
 def media(run: Run) -> Figures:
     """Both models follow the reference's own text."""
-    divergence, items, sample = Divergence(), _media(run), {}
+    divergence, items, sample = Divergence(), _media(run), dict[str, str]()
     for item in track(f"Measuring on {run.model.medium}s", items):
         ids = run.reference.describe(item, run.options.max_new_tokens)
         if not sample and run.tokenizer is not None:

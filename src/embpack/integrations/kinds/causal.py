@@ -1,6 +1,6 @@
 """A language model that continues a text."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from embpack.model.runners import DEFAULT_SEQ_LEN, PREFILL_BLOCK, CachedRunner, 
 
 class CausalModel(Encoder):
     name = "causal"
-    compared_by = ("sqnr", "prompt")
+    compared_by: ClassVar[tuple[str, ...]] = ("sqnr", "prompt")
     prior_share = 0.15  # its samples are the most like real text
 
     @classmethod

@@ -131,7 +131,7 @@ class TaskModel(Encoder):
         made_up = self.sample_batch(replace(sampling, length=length))["input_ids"][:, 1:-1]
         texts = self.tokenizer.batch_decode(made_up, skip_special_tokens=True)
         firsts = [*REQUESTS, *OPENERS]
-        examples = [(text,) for text in texts]
+        examples: list[tuple[str, ...]] = [(text,) for text in texts]
         examples += [(firsts[at % len(firsts)], text) for at, text in enumerate(texts)]
         options = {"truncation": True, "max_length": length}
         return [self.call(self.tokenizer(*example, **options)) for example in examples]

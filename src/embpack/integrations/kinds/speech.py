@@ -53,14 +53,13 @@ class Speech(WithMedia):
     def sample(self, sampling: Sampling) -> list[Call]:
         """It goes on from written openers while it hears made-up sounds."""
         length, generator = min(sampling.length, self.longest_text), sampling.generator()
-        sounds, calls = self.made_up(sampling, _TEXTS_A_SOUND), []
-        for index, sound in enumerate(sounds):
-            heard = self.media_inputs(sound)
-            opener = OPENERS[index * len(OPENERS) // len(sounds)]
-            opening = [] if self.tokenizer is None else self.tokenizer.encode(opener)[:-1]
-            ids = generate(self.core, heard, [opening], length, generator)
-            calls.append(self.call(heard | {"decoder_input_ids": ids}))
-        return calls
+        sounds = list(map(self.media_inputs, self.made_up(sampling, _TEXTS_A_SOUND)))
+        openers = (OPENERS[at * len(OPENERS) // len(sounds)] for at in range(len(sounds)))
+        openings = [self.tokenizer.encode(text)[:-1] if self.tokenizer else [] for text in openers]
+        heard = {name: torch.cat([sound[name] for sound in sounds]) for name in sounds[0]}
+        texts = generate(self.core, heard, openings, length, generator)
+        pairs = zip(sounds, texts, strict=True)
+        return [self.call(sound | {"decoder_input_ids": ids}) for sound, ids in pairs]
 
     def media_calls(self, media: list[Medium], sampling: Sampling) -> list[Call]:
         runner = SpeechRunner(self)

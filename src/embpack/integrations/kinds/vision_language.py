@@ -49,7 +49,7 @@ class VisionLanguage(WithMedia, CausalModel):
     @torch.no_grad()
     def from_config(self, seed: int) -> dict[str, Tensor] | None:
         config = self.core.config
-        vision = getattr(config, "vision_config", None)
+        vision: Any = getattr(config, "vision_config", None)
         if hasattr(vision, "temporal_patch_size"):  # Qwen's and GLM's: a row for each patch
             side, patch = 4 * vision.spatial_merge_size, vision.patch_size
             patches = (
