@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from embpack.tables import PackedTable as PackedTable
     from embpack.tables import TableCollection as TableCollection
     from embpack.tables import from_fused as from_fused
+    from embpack.trimming import trim as trim
 
 __version__ = "0.1.0"
 
@@ -47,6 +48,7 @@ _HOMES = {
     "save": "api",
     "to_fbgemm": "integrations.torchrec",
     "to_torchrec": "integrations.torchrec",
+    "trim": "trimming",
     "update": "quantizers.update",
 }
 __all__ = sorted(_HOMES)

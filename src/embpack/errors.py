@@ -47,6 +47,7 @@ class MissingExtraError(Error, ImportError):
 
 
 _AS_FLAGS = ContextVar("as_flags", default=False)
+_FLAG_PREFIX = ContextVar("flag_prefix", default="")
 _FLAG_NAMES = {"recipe": "ptq"}
 
 
@@ -60,12 +61,22 @@ def speaking_in_flags() -> Iterator[None]:
         _AS_FLAGS.reset(token)
 
 
+@contextmanager
+def flags_beginning(prefix: str) -> Iterator[None]:
+    """For a command that takes another's settings, as `quantize` takes `keep` as `trim-keep`."""
+    token = _FLAG_PREFIX.set(prefix)
+    try:
+        yield
+    finally:
+        _FLAG_PREFIX.reset(token)
+
+
 def option(keyword: str, value: object = None) -> str:
     """A setting as the caller would write it: `target="onnx"` in Python, or `--target onnx`."""
     if not _AS_FLAGS.get():
         shown = json.dumps(value) if isinstance(value, str | list) else value
         return f"{keyword}={'' if value is None else shown}"
-    flag = _FLAG_NAMES.get(keyword, keyword).replace("_", "-")
+    flag = _FLAG_PREFIX.get() + _FLAG_NAMES.get(keyword, keyword).replace("_", "-")
     if value is None or isinstance(value, bool):
         return f"--no-{flag}" if value is False else f"--{flag}"
     return f"--{flag} {' '.join(value) if isinstance(value, list) else value}"

@@ -1,15 +1,18 @@
-"""The job behind `embpack quantize`: quantize a stored model, save it, and see what it cost."""
+"""The jobs behind `embpack quantize` and `trim`: change a stored model, save it, see the cost."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from embpack import evaluation
 from embpack.api.models import plan_quantization
-from embpack.errors import Error, InputError, NotAFolderError, option
+from embpack.errors import Error, InputError, NotAFolderError, flags_beginning, option
 from embpack.integrations.folders import check_savable
 from embpack.integrations.kinds import kind_of
+from embpack.integrations.kinds.encoder import no_tokenizer
 from embpack.integrations.kinds.with_media import is_media
 from embpack.integrations.opening import StoredModel
 from embpack.model import Kind, Report, Request
@@ -19,6 +22,7 @@ from embpack.sizing import Goal, Search
 from embpack.sizing.choosing import quantize_to_goal, request_for
 from embpack.storage import check_output
 from embpack.texts import check_text
+from embpack.trimming.flow import Trimmed, Wanted, trim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +31,7 @@ class Job:
     output: Path
     request: Request
     goal: Goal | None = None  # a quality to keep, for which a size is to be found
+    trimming: Wanted | None = None
     force: bool = False
 
 
@@ -36,14 +41,29 @@ class Outcome:
     reference: Any  # the float model, over the same memory but for what was quantized
     report: Report
     search: Search | None
+    trimmed: Trimmed | None = None  # if so, the reference is trimmed too
+
+
+def _check_folder(output: Path, source: StoredModel, *, force: bool) -> None:
+    if output.resolve() == Path(source.name).resolve() and output.exists():
+        raise InputError(f"{output} is the float model itself, which would be lost")
+    check_output(output, force=force)
+    if output.is_file():
+        raise NotAFolderError(f"{output} is a file, and a model is saved as a folder")
+
+
+def trim_and_save(source: StoredModel, output: Path, wanted: Wanted, *, force: bool) -> Trimmed:
+    _check_folder(output, source, force=force)
+    note(f"Loading {source.name}")
+    trimmed = trim(source.model, source.tokenizer, **vars(wanted))
+    note(f"Saving to {output}")
+    check_output(output, force=force)
+    trimmed.save(output)
+    return trimmed
 
 
 def _check_paths(job: Job) -> None:
-    if job.output.resolve() == Path(job.source.name).resolve() and job.output.exists():
-        raise InputError(f"{job.output} is the float model itself, which would be lost")
-    check_output(job.output, force=job.force)
-    if job.output.is_file():
-        raise NotAFolderError(f"{job.output} is a file, and a model is saved as a folder")
+    _check_folder(job.output, job.source, force=job.force)
     if (given := job.request.calibration) is not None and not is_media(given):
         check_text(given)
 
@@ -70,12 +90,21 @@ def run_job(job: Job) -> Outcome:
     if source.is_quantized:
         origin = f", {source.source}" if source.source else ""
         raise InputError(f"{source.name} is already quantized: start from its float model{origin}")
+    trimmed = None
+    if job.trimming is not None:
+        if source.tokenizer is None:
+            raise no_tokenizer()
+        with flags_beginning("trim-"):
+            trimmed = trim(source.model, source.tokenizer, **vars(job.trimming))
+        source.model, source.tokenizer = trimmed  # which frees the whole table
+        if isinstance(counts := request.importance, Tensor) and len(counts) == trimmed.old_rows:
+            request = replace(request, importance=counts[list(trimmed.old_ids)])
     kind, reference = kind_of(source.model, source.tokenizer), evaluation.twin(source.model)
     report, search = _quantize(kind, request, job.goal)
     note(f"Saving to {job.output}")
     check_output(job.output, force=job.force)  # minutes may have passed
     kind.save(job.output, source.tokenizer)
-    return Outcome(kind=kind, reference=reference, report=report, search=search)
+    return Outcome(kind=kind, reference=reference, report=report, search=search, trimmed=trimmed)
 
 
 def measure(outcome: Outcome) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from embpack.cli.inspect import inspect
 from embpack.cli.printing import complain
 from embpack.cli.progress import showing_progress
 from embpack.cli.quantize import quantize
+from embpack.cli.trim import trim
 from embpack.errors import Error, speaking_in_flags
 
 BAD_INPUT = 2  # 1 is kept for a quality gate that was missed
@@ -46,6 +47,7 @@ def _options(
 
 # Commands, in the order of the help.
 app.command("quantize")(quantize)
+app.command("trim")(trim)
 app.command("eval", cls=EvalCommand)(evaluate)
 app.command("export")(export)
 app.command("inspect")(inspect)

@@ -67,7 +67,7 @@ def evaluate(
         list[str] | None,
         _option(
             "Any of prompt, sqnr, perplexity, tasks, similarity, answers, media, images, layers, "
-            "or an installed one. By default those for MODEL's kind and for the other flags.",
+            "vocabulary, or an installed one. By default those for MODEL's kind and the flags.",
             "NAME...",
         ),
     ] = None,

@@ -10,7 +10,8 @@ from embpack.cli.eval import GATE_MISSED
 from embpack.cli.figures import say_results
 from embpack.cli.printing import complain, note, quiet_libraries, say
 from embpack.cli.quantize_file import quantize_file
-from embpack.errors import InputError
+from embpack.cli.trim import KEEP_HELP, SCRIPTS_HELP, TEXT_HELP
+from embpack.errors import InputError, flags_beginning
 from embpack.sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -46,6 +47,9 @@ def _say_summary(job: "Job", outcome: "Outcome") -> None:
     tables = packed_tables(outcome.kind.model).values()
     size = sum(file.stat().st_size for file in job.output.rglob("*.safetensors"))
     targets = targets_taking([(table.format, table.data) for table in tables])
+    if outcome.trimmed is not None:
+        say(f"\n{outcome.trimmed}")
+        say("The figures below are against the trimmed float model; eval adds trimming's own cost.")
     say(f"\n{outcome.report}")
     say(f"Saved: {job.output} ({format_bytes(size)} of weights)")
     say(f"Kernels: {kernels.instruction_set()}")
@@ -116,6 +120,9 @@ def quantize(
         list[str] | None, _option("GLOB", "Quantize these modules and no others. Repeatable.")
     ] = None,
     skip: Annotated[list[str] | None, _option("GLOB", "Leave these modules. Repeatable.")] = None,
+    trim_text: Annotated[list[Path] | None, _option("FILE", f"Trim first: {TEXT_HELP}")] = None,
+    trim_scripts: Annotated[list[str] | None, _option("LIST", SCRIPTS_HELP)] = None,
+    trim_keep: Annotated[int | None, _option("N", KEEP_HELP)] = None,
     tokenizer: Annotated[
         str | None, _option("NAME", "A hub name, folder or file, if MODEL has no tokenizer.")
     ] = None,
@@ -133,6 +140,7 @@ def quantize(
     from embpack.model.request import SETTINGS, Request
     from embpack.ptq.specs import get_recipe
     from embpack.streaming.sources import read_counts
+    from embpack.trimming.flow import Wanted
 
     flags = {name: value for name, value in context.params.items() if name in SETTINGS}
     request = Request.of(
@@ -147,8 +155,14 @@ def quantize(
     )
     if prune:
         request.settings.check_importance(given=importance is not None)
+    trimming = None
+    if trim_text or trim_scripts or trim_keep is not None:
+        with flags_beginning("trim-"):
+            trimming = Wanted.of(text=trim_text or (), scripts=trim_scripts or (), keep=trim_keep)
     opened = open_named(model, tokenizer=tokenizer, params=params)
     if not isinstance(opened, StoredModel):
+        if trimming is not None:
+            raise InputError(f"{model} has no tokenizer to trim: only a model does")
         quantize_file(opened.path, output, request.settings, context.params)
         return
 
@@ -160,7 +174,10 @@ def quantize(
     has_goal = max_kl is not None or min_cosine is not None
     goal = Goal(max_kl=max_kl, min_cosine=min_cosine) if has_goal else None
     _quantize_model(
-        Job(source=opened, output=output, request=request, goal=goal, force=force), report
+        Job(
+            source=opened, output=output, request=request, goal=goal, trimming=trimming, force=force
+        ),
+        report,
     )
 
 

@@ -10,8 +10,9 @@ from embpack.evaluation.gates import Gates
 from embpack.evaluation.options import Options
 from embpack.evaluation.registry import Figures, Method, get_method
 from embpack.evaluation.run import Progress, Run
-from embpack.evaluation.runners import LogitsRunner, Subject
-from embpack.evaluation.subjects import Model, open_subjects
+from embpack.evaluation.runners import LogitsRunner, Subject, VectorRunner
+from embpack.evaluation.subjects import Model, narrowed, open_subjects
+from embpack.evaluation.vocabularies import kept_tokens
 from embpack.integrations.kinds.encoder import no_tokenizer
 from embpack.nn.swap import packed_tables
 from embpack.progress import Lines, Listener, listening, note, status
@@ -54,7 +55,8 @@ def evaluate(
         reference: The float model, in any of those forms. For a folder or file, it defaults to
             the model that this was made from.
         methods: "prompt", "sqnr", "perplexity", "tasks", "similarity", "answers", "media",
-            "images", "layers", or your own. By default those for the model's kind and the options.
+            "images", "layers", "vocabulary", or your own. By default those for the model's kind
+            and the options.
         tokenizer: A transformers tokenizer or its name. A folder or file brings its own.
         progress: Called now and then with a line about the work in hand.
         options: prompt, chat_template, temperature, seed, max_new_tokens, text, max_tokens, pairs,
@@ -101,18 +103,24 @@ def run_methods(
     subject, other = open_subjects(model, reference, tokenizer, options)
     if gates.limits and other is None:
         raise _no_reference("a gate", subject)
+    kept = other and kept_tokens(subject.tokenizer, other.tokenizer)
     if names is None:
         defaults = _default_methods(subject, other is not None, options)
+        defaults += ["vocabulary"] if kept else []
         wanted = list(dict.fromkeys([*defaults, *gates.methods(subject.compared_by)]))
         chosen |= _prepared([name for name in wanted if name not in chosen], options)
         chosen = {name: chosen[name] for name in wanted}
-    _require_same_vocabulary(subject, other)
+    references = dict.fromkeys(chosen, other)
+    if not kept or other is None:
+        _require_same_vocabulary(subject, other)
+    elif by_token := [name for name in chosen if not _reads_texts(name, subject)]:
+        references |= dict.fromkeys(by_token, narrowed(other, kept, subject.tokenizer, options))
     if other is None and "similarity" in chosen and options.pairs is None and subject.origin:
         raise _no_reference("method similarity", subject)
     for method, _ in chosen.values():
         _require_servable(method, subject, other)
     results = {
-        name: _measure(method, subject, other, options, prepared)
+        name: _measure(method, subject, references[name], options, prepared)
         for name, (method, prepared) in chosen.items()
     }
     return Evaluation(subject, other, results, _reference_line(subject, reference, other))
@@ -128,6 +136,14 @@ def _reference_line(subject: Subject, named: Model | None, opened: Subject | Non
         return f"Reference: {subject.source}" + (f" at {revision:.8}" if revision else "")
     is_name = isinstance(named, str | PathLike)
     return f"Reference: {named if is_name else f'the given {type(named).__name__}'}"
+
+
+def _reads_texts(method: str, subject: Subject) -> bool:
+    """Whether each model may split a text in its own way, so that trimming's cost shows."""
+    if method == "answers":  # a tagger's or a span's scores are for each token
+        return getattr(subject.runner, "finds", None) == "labels"
+    gives_vectors = isinstance(subject.runner, VectorRunner)
+    return method == "vocabulary" or (gives_vectors and method not in ("layers", "sqnr", "prompt"))
 
 
 def _prepared(names: Sequence[str], options: Options) -> dict[str, tuple[Method, Any]]:
@@ -184,6 +200,7 @@ def _measure(
             tokenizer=tokenizer,
             options=options,
             prepared=prepared,
+            reference_tokenizer=reference and reference.tokenizer,
             progress=status,
         )
     )

@@ -33,6 +33,7 @@ class Run:
     tokenizer: Any
     options: Options
     prepared: Any = None
+    reference_tokenizer: Any = None  # another than `tokenizer` if the model was trimmed
     progress: Progress = silent
 
     @property

@@ -11,6 +11,7 @@ from embpack.errors import InputError, InputTypeError, MissingFileError, option
 from embpack.evaluation.options import Options
 from embpack.evaluation.runners import Runner, Subject
 from embpack.evaluation.runners.files import open_exported
+from embpack.evaluation.vocabularies import over_kept_tokens, tokenizer_for
 from embpack.integrations.kinds import kind_of
 from embpack.integrations.opening import (
     Export,
@@ -22,6 +23,7 @@ from embpack.integrations.opening import (
     open_tokenizer,
     origin_of,
 )
+from embpack.integrations.vocabulary_map import vocabulary_map
 from embpack.model.twins import Caster
 from embpack.progress import note
 from embpack.texts import FilePath
@@ -49,10 +51,16 @@ def open_subjects(
             return replace(subject, why_no_reference=str(error)), None
     # The reference takes the quick way: the modes agree, and only the model's is under test.
     options = replace(options, model_mode="hybrid", max_seq_len=None)
-    other = _open(reference, subject.tokenizer, options, caster)
+    other = _open(reference, tokenizer_for(reference, subject), options, caster)
     if is_named and subject.origin and other.kind and not subject.origin.is_of(other.kind.model):
         note("The reference has other weights than the model had when it was quantized")
     return subject, other
+
+
+def narrowed(reference: Subject, kept: list[int], tokenizer: Any, options: Options) -> Subject:
+    """The reference of a trimmed model, over that model's tokens."""
+    options = replace(options, model_mode="hybrid", max_seq_len=None)
+    return _of_module(over_kept_tokens(reference, kept, tokenizer), tokenizer, options)
 
 
 def open_origin(subject: Subject, dtype: torch.dtype | None) -> nn.Module:
@@ -89,6 +97,8 @@ def _open(model: Model, tokenizer: Any, options: Options, caster: Caster) -> Sub
     tokenizer = tokenizer if stored.tokenizer is None else stored.tokenizer
     subject = _of_module(stored.model, tokenizer, options)
     origin = origin_of(stored.model) if stored.is_quantized else None
+    if not stored.is_quantized and (ids := vocabulary_map(stored.model)) and ids.source:
+        origin = Origin(ids.source, None, ids.source_revision, ids.source_fingerprint)
     return replace(subject, source=origin.name if origin else None, origin=origin)
 
 

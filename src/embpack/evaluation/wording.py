@@ -113,6 +113,17 @@ def _layers(figures: Figures) -> Iterator[Row]:
         yield layer["name"], f"{own:5.1f} dB alone, {accumulated:5.1f} dB with earlier errors"
 
 
+def _vocabulary(figures: Figures) -> Iterator[Row]:
+    yield "kept", f"{figures['kept']:,} of {figures['whole']:,} tokens"
+    tokens, whole = figures["tokens"], figures["reference_tokens"]
+    yield "tokens", f"{tokens:,} (whole model {whole:,}, {figures['more_tokens_percent']:+.2f}%)"
+    yield "unknown", f"{figures['unknown']:,} (whole model {figures['reference_unknown']:,})"
+    if (dropped := figures["dropped_probability"]) is not None:
+        yield "dropped probability", f"{dropped:.3%} over {figures['positions']:,} positions"
+        yield "other methods", "compare over the kept tokens"
+    yield "measured on", figures["source"]
+
+
 def _anything(figures: Figures) -> Iterator[Row]:
     for name, value in figures.items():
         if isinstance(value, Mapping):
@@ -142,4 +153,5 @@ _DESCRIBERS: dict[str, Callable[[Figures], Iterator[Row]]] = {
     "answers": _answers,
     "media": _media,
     "images": _media,
+    "vocabulary": _vocabulary,
 }

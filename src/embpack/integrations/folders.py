@@ -16,7 +16,8 @@ from embpack.integrations.sentence_transformers import (
 )
 from embpack.integrations.transformers import hub
 from embpack.integrations.transformers.revisions import revision_of
-from embpack.integrations.transformers.structure import outermost_models
+from embpack.integrations.transformers.structure import outermost_models, vocabulary_size
+from embpack.integrations.vocabulary_map import vocabulary_map
 from embpack.nn.swap import packed_tables
 from embpack.storage import MODEL_FILE, staged_folder
 from embpack.storage.alignment import tidy_file
@@ -30,13 +31,15 @@ _MODEL_FILES = (MODEL_FILE, INDEX_FILE, _GENERATION_FILE, "modules.json")
 _TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", *hub.TEMPLATE_FILES)
 
 
-def _stale_files(folder: Path, *, new_tokenizer: bool) -> Iterator[str]:
+def _stale_files(folder: Path, *, new_tokenizer: bool, trimmed: bool) -> Iterator[str]:
     """Those of a model that another program saved there. Ours are listed."""
     if (folder / "config.json").exists():
         yield from _MODEL_FILES
         yield from (file.name for file in folder.glob("model-*-of-*.safetensors"))
         if new_tokenizer and (_is_users(folder, "config.json") or _has_users_tokenizer(folder)):
             yield from _TOKENIZER_FILES
+        if trimmed:
+            yield from set(hub.companion_files(folder)).difference(hub.PROCESSOR_FILES)
 
 
 def _is_users(folder: Path, name: str) -> bool:
@@ -103,15 +106,24 @@ def check_savable(model: Any, tables: Collection[nn.Module]) -> None:
             raise InputError("this model has an adapter: save that with save_pretrained")
 
 
+def _trimmed_tokenizer(model: Any, given: Any) -> Any:
+    if given is not None and len(given) > vocabulary_size(model):
+        raise InputError("this model was trimmed: save it with the tokenizer that trim returned")
+    return given or getattr(model, "tokenizer", None) or own_tokenizer(model)
+
+
 def save_folder(model: Any, path: FilePath, *, tokenizer: Any = None) -> None:
     """Replace the model in `path`, and keep whatever else the folder holds."""
     check_savable(model, [model.get_submodule(names[0]) for names in packed_tables(model)])
     is_pipeline = is_sentence_transformer(model)  # it saves its own tokenizer
     target, stale = Path(path), list[str]()
+    if (ids := vocabulary_map(model)) is not None and not is_pipeline:
+        tokenizer = _trimmed_tokenizer(model, tokenizer)
     with staged_folder(target, stale=stale) as folder:
         if tokenizer is None and not is_pipeline and not _has_users_tokenizer(target):
             tokenizer = own_tokenizer(model)
-        stale += _stale_files(target, new_tokenizer=is_pipeline or tokenizer is not None)
+        has_tokenizer = is_pipeline or tokenizer is not None
+        stale += _stale_files(target, new_tokenizer=has_tokenizer, trimmed=ids is not None)
         if is_pipeline:
             save_sentence_transformer(model, folder)
         else:
@@ -120,7 +132,11 @@ def save_folder(model: Any, path: FilePath, *, tokenizer: Any = None) -> None:
             tokenizer.save_pretrained(folder)
         for file in sorted(folder.rglob("*.safetensors")):
             tidy_file(file)
-        for name, file in ({} if is_pipeline else own_processor_files(model)).items():
+        copied = {} if is_pipeline else own_processor_files(model)
+        if ids is not None:
+            ids.write(folder)
+            copied.pop(_GENERATION_FILE, None)  # it holds the old ids
+        for name, file in copied.items():
             # Beside another program's model, such a file is that model's and not the user's.
             is_kept = _is_users(target, name) and not _is_users(target, "config.json")
             if not (folder / name).exists() and (name in stale or not is_kept):

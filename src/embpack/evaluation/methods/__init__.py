@@ -9,6 +9,17 @@ from embpack.evaluation.methods import (
     similarity,
     sqnr,
     tasks,
+    vocabulary,
 )
 
-__all__ = ["answers", "layers", "media", "perplexity", "prompt", "similarity", "sqnr", "tasks"]
+__all__ = [
+    "answers",
+    "layers",
+    "media",
+    "perplexity",
+    "prompt",
+    "similarity",
+    "sqnr",
+    "tasks",
+    "vocabulary",
+]

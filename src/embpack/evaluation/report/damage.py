@@ -68,6 +68,8 @@ def _by_row_error(
     original = dict(reference.named_modules()).get(names[0])
     if original is None or module_kind(original) is None or hasattr(original, "table"):
         return None
+    if float_matrix(original).shape != found.shape:  # the model was trimmed
+        return None
     exact = float_matrix(original)[ids].float()
     rows = found.lookup(torch.tensor(ids, device=found.device), dtype=torch.float32)
     errors = ((rows - exact).norm(dim=1) / exact.norm(dim=1)).nan_to_num(0, 0).tolist()

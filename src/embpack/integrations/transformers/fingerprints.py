@@ -9,13 +9,14 @@ from torch import nn
 from embpack.formats import dtype_name
 
 ATTRIBUTE = "source_fingerprint"
+_ALIASES = "fingerprint_aliases"
 _TYPES = {dtype_name(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
 _CHUNK = 1 << 22
 
 
 def _checksum(model: Any, scope: str, dtype: torch.dtype) -> str:
     """Of its weights, as a model that was loaded in `dtype` has them."""
-    checksum, part = 0, model.base_model if scope == "base" else model
+    checksum, part = 0, getattr(model, "base_model", model) if scope == "base" else model
     for name, weight in part.named_parameters():
         if "pooler" not in name:  # which is random where the source has none
             for chunk in weight.detach().flatten().split(_CHUNK):
@@ -23,19 +24,26 @@ def _checksum(model: Any, scope: str, dtype: torch.dtype) -> str:
     return f"{scope}:{dtype_name(dtype)}:{checksum:08x}"
 
 
-def record_fingerprint(model: Any) -> None:
-    """Unless it has one already, or has no source, or has weights that cannot be read."""
+def fingerprint_of(model: Any) -> str | None:
+    """None if it has no source, or has weights that cannot be read."""
     weights = list(model.parameters())
     are_plain = all(type(w) is nn.Parameter and not w.is_meta for w in weights)
     types = [dtype for dtype in _TYPES.values() if any(w.dtype == dtype for w in weights)]
-    if (
-        getattr(model, "name_or_path", None)
-        and are_plain
-        and types
-        and not hasattr(model, ATTRIBUTE)
-    ):
-        scope = "base" if model.base_model is model else "whole"  # the source may have a head
-        setattr(model, ATTRIBUTE, _checksum(model, scope, types[0]))
+    if not (getattr(model, "name_or_path", None) and are_plain and types):
+        return None
+    scope = "base" if getattr(model, "base_model", model) is model else "whole"  # with its head
+    own = _checksum(model, scope, types[0])
+    return getattr(model, _ALIASES, {}).get(own, own)
+
+
+def inherit_fingerprint(trimmed: Any, fingerprint: str | None) -> None:
+    """A trimmed model stands for the whole one, until its weights change."""
+    setattr(trimmed, _ALIASES, {fingerprint_of(trimmed): fingerprint})
+
+
+def record_fingerprint(model: Any) -> None:
+    if not hasattr(model, ATTRIBUTE) and (fingerprint := fingerprint_of(model)):
+        setattr(model, ATTRIBUTE, fingerprint)
 
 
 def has_fingerprint(model: Any, fingerprint: str) -> bool:
