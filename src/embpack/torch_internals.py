@@ -4,6 +4,7 @@ The exception is the modules of `embpack.nn`, which read their own `_buffers` an
 `nn.Module`'s protected methods, as any subclass may: `getattr` would double a one-id lookup's cost.
 """
 
+import copy
 from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
 from typing import Any
@@ -53,6 +54,17 @@ def has_native_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def offset_in_archive(tensor: Tensor) -> int | None:
+    """Where the storage of a tensor that `torch.load` put on the meta device lies in its file."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
+def int4_product(codes: Tensor, group: int, terms: Tensor) -> Callable[[Tensor], Tensor]:
+    """torch's own 4-bit Linear on the CPU. `terms` are each group's scale and zero."""
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+    return lambda x: torch.ops.aten._weight_int4pack_mm_for_cpu(x, packed, group, terms)
+
+
 def uncompiled(thing: Any) -> Any:
     """The module inside `torch.compile`'s wrapper. Anything else is returned as it is."""
     return getattr(thing, "_orig_mod", thing)
@@ -70,6 +82,14 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 def own_children(module: nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, this lists a child under each of its names."""
     return module._modules
+
+
+def copy_sharing_parameters(module: nn.Module) -> Any:
+    """A copy whose parameters, buffers and children can be replaced without the module's."""
+    twin = copy.copy(module)
+    twin._parameters = dict(module._parameters)
+    twin._buffers, twin._modules = copy.deepcopy((module._buffers, module._modules))
+    return twin
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -10,6 +10,7 @@ from embpack.bench.timer import Contender
 from embpack.formats.packing import pack_bits
 from embpack.integrations.torchrec import to_fbgemm
 from embpack.tables import PackedTable, TableCollection
+from embpack.torch_internals import int4_product
 
 OPTIONAL = ("fbgemm_gpu", "onnx", "onnxruntime", "torchao")
 HALF_TOLERANCE = 0.02  # for bfloat16, 8-bit activations and rows that were rounded again
@@ -40,11 +41,10 @@ def fbgemm(collection: TableCollection) -> dict[str, Contender]:
 def torch_int4(table: PackedTable) -> dict[str, Contender]:
     """`aten._weight_int4pack_mm_for_cpu`, which decodes (code - 8) * scale + zero."""
     parts, group = table.parts(), table.format.group_width
-    codes = torch.ops.aten._convert_weight_to_int4pack_for_cpu(parts.codes.int(), 1)
     terms = torch.stack([parts.scales.T, torch.zeros_like(parts.scales.T)], dim=2)
     terms = terms.bfloat16().contiguous()  # its float32 form is 20 times slower
     contender = Contender(
-        lambda x: torch.ops.aten._weight_int4pack_mm_for_cpu(x, codes, group, terms),
+        int4_product(parts.codes, group, terms),
         prepare=lambda x: (x.bfloat16(),),
         tolerance=HALF_TOLERANCE,
     )

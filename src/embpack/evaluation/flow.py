@@ -8,7 +8,7 @@ from typing import Any
 from embpack.errors import InputError, InputTypeError, option
 from embpack.evaluation.gates import Gates
 from embpack.evaluation.options import Options
-from embpack.evaluation.registry import Figures, Method, get_method
+from embpack.evaluation.registry import EvalMethod, Figures, get_method
 from embpack.evaluation.run import Progress, Run
 from embpack.evaluation.runners import LogitsRunner, Subject, VectorRunner
 from embpack.evaluation.subjects import Model, narrowed, open_subjects
@@ -146,7 +146,7 @@ def _reads_texts(method: str, subject: Subject) -> bool:
     return method == "vocabulary" or (gives_vectors and method not in ("layers", "sqnr", "prompt"))
 
 
-def _prepared(names: Sequence[str], options: Options) -> dict[str, tuple[Method, Any]]:
+def _prepared(names: Sequence[str], options: Options) -> dict[str, tuple[EvalMethod, Any]]:
     methods = {name: get_method(name) for name in names}
     return {name: (m, m.prepare(options) if m.prepare else None) for name, m in methods.items()}
 
@@ -162,7 +162,7 @@ def _default_methods(subject: Subject, has_reference: bool, options: Options) ->
     return [name for name, is_wanted in wanted.items() if is_wanted] or [usual]
 
 
-def _require_servable(method: Method, subject: Subject, reference: Subject | None) -> None:
+def _require_servable(method: EvalMethod, subject: Subject, reference: Subject | None) -> None:
     method.require_served_by(subject.runner, "model")
     if reference is not None:
         method.require_served_by(reference.runner, "reference")
@@ -181,7 +181,7 @@ def _require_same_vocabulary(subject: Subject, reference: Subject | None) -> Non
 
 
 def _measure(
-    method: Method,
+    method: EvalMethod,
     subject: Subject,
     reference: Subject | None,
     options: Options,

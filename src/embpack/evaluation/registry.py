@@ -33,7 +33,7 @@ F = TypeVar("F", bound=Measure)
 
 
 @dataclass(frozen=True)
-class Method:
+class EvalMethod:
     name: str
     measure: Measure
     runners: tuple[type, ...] = (object,)
@@ -50,7 +50,7 @@ class Method:
             )
 
 
-_METHODS: dict[str, Method] = {}
+_METHODS: dict[str, EvalMethod] = {}
 
 
 def register_method(
@@ -77,13 +77,13 @@ def register_method(
         # A notebook cell that runs again may replace its own method.
         if taken is not None and taken.measure.__module__ != measure.__module__:
             raise InputError(f"method {name} is already defined, in {taken.measure.__module__}")
-        _METHODS[name] = Method(name, measure, kinds, needs_reference, prepare)
+        _METHODS[name] = EvalMethod(name, measure, kinds, needs_reference, prepare)
         return measure
 
     return register
 
 
-def get_method(name: str) -> Method:
+def get_method(name: str) -> EvalMethod:
     if name in _METHODS:
         return _METHODS[name]
     installed = entry_points(group=ENTRY_POINT_GROUP)
@@ -98,4 +98,4 @@ def get_method(name: str) -> Method:
         return _METHODS[name]
     if not callable(loaded):
         raise InputTypeError(f"entry point {installed[name].value} defines no method {name}")
-    return Method(name, loaded)
+    return EvalMethod(name, loaded)

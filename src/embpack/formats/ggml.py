@@ -9,7 +9,7 @@ BLOCK = 256  # columns whose groups' scales are whole multiples of one stored sc
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
-class Layout(NamedTuple):
+class Coding(NamedTuple):
     bits: int
     group_size: int
     grid: str
@@ -21,16 +21,16 @@ class GgmlType(NamedTuple):
 
 
 GGML_TYPES = {
-    Layout(4, 32, "symmetric"): GgmlType("Q4_0"),
-    Layout(5, 32, "symmetric"): GgmlType("Q5_0"),
-    Layout(8, 32, "symmetric"): GgmlType("Q8_0"),
-    Layout(4, 32, "offset"): GgmlType("Q4_1"),
-    Layout(5, 32, "offset"): GgmlType("Q5_1"),
-    Layout(4, 32, "nonlinear"): GgmlType("IQ4_NL"),
-    Layout(2, 16, "nested_offset"): GgmlType("Q2_K", 4),
-    Layout(3, 16, "nested"): GgmlType("Q3_K", 6),
-    Layout(4, 32, "nested_offset"): GgmlType("Q4_K", 6),
-    Layout(5, 32, "nested_offset"): GgmlType("Q5_K", 6),
-    Layout(6, 16, "nested"): GgmlType("Q6_K", 8),
-    Layout(4, 32, "nested_nonlinear"): GgmlType("IQ4_XS", 6),
+    Coding(4, 32, "symmetric"): GgmlType("Q4_0"),
+    Coding(5, 32, "symmetric"): GgmlType("Q5_0"),
+    Coding(8, 32, "symmetric"): GgmlType("Q8_0"),
+    Coding(4, 32, "offset"): GgmlType("Q4_1"),
+    Coding(5, 32, "offset"): GgmlType("Q5_1"),
+    Coding(4, 32, "nonlinear"): GgmlType("IQ4_NL"),
+    Coding(2, 16, "nested_offset"): GgmlType("Q2_K", 4),
+    Coding(3, 16, "nested"): GgmlType("Q3_K", 6),
+    Coding(4, 32, "nested_offset"): GgmlType("Q4_K", 6),
+    Coding(5, 32, "nested_offset"): GgmlType("Q5_K", 6),
+    Coding(6, 16, "nested"): GgmlType("Q6_K", 8),
+    Coding(4, 32, "nested_nonlinear"): GgmlType("IQ4_XS", 6),
 }

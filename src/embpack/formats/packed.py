@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import torch
 
 from embpack.errors import InputError
-from embpack.formats.ggml import BLOCK, GGML_GRIDS, GGML_TYPES, GgmlGrid, Layout
+from embpack.formats.ggml import BLOCK, GGML_GRIDS, GGML_TYPES, Coding, GgmlGrid
 
 EvenGrid = Literal["offset", "zero_point", "symmetric", "centered"]
 Grid = Literal[EvenGrid, GgmlGrid]
@@ -75,8 +75,8 @@ class Format:
             )
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.bits, 0 if self.group_size == "row" else self.group_size, self.grid)
+    def layout(self) -> Coding:
+        return Coding(self.bits, 0 if self.group_size == "row" else self.group_size, self.grid)
 
     @property
     def multiplier_bits(self) -> int:

@@ -15,6 +15,7 @@ from embpack.integrations.sentence_transformers import (
     save_sentence_transformer,
 )
 from embpack.integrations.transformers import hub
+from embpack.integrations.transformers.internals import has_loaded_adapter
 from embpack.integrations.transformers.revisions import revision_of
 from embpack.integrations.transformers.structure import outermost_models, vocabulary_size
 from embpack.integrations.vocabulary_map import vocabulary_map
@@ -102,7 +103,7 @@ def check_savable(model: Any, tables: Collection[nn.Module]) -> None:
                 f"this model is also quantized with {method.quant_method}, and a folder records "
                 "one method: save it without tables, and call quantize_model after loading it"
             )
-        if getattr(inner, "_hf_peft_config_loaded", False):
+        if has_loaded_adapter(inner):
             raise InputError("this model has an adapter: save that with save_pretrained")
 
 

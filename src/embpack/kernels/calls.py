@@ -11,6 +11,7 @@ from torch import Tensor
 
 from embpack.kernels import ops
 from embpack.kernels.backends import backend_for
+from embpack.torch_internals import dispatch_modes, is_transformed, jit_trace
 
 
 def _unobserved(data: Tensor, operand: Tensor) -> bool:
@@ -19,9 +20,9 @@ def _unobserved(data: Tensor, operand: Tensor) -> bool:
         or type(operand) is not Tensor
         or not data.is_cpu
         or torch.overrides.has_torch_function((data, operand))
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or torch._C._are_functorch_transforms_active()
+        or dispatch_modes()
+        or jit_trace()
+        or is_transformed()
     )
 
 

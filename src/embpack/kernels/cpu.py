@@ -11,8 +11,9 @@ from torch.utils.dlpack import to_dlpack
 from embpack.formats import GRIDS, AdaptiveFormat, Format, dtype_name, format_from_spec
 from embpack.formats.packing import widen
 from embpack.kernels import _core, arguments, reference
+from embpack.torch_internals import LIBRARY_FILE
 
-_core.borrow_thread_pool(torch._C.__file__)
+_core.borrow_thread_pool(LIBRARY_FILE)
 
 Activations = Literal[8, 16, "exact"]
 

@@ -9,6 +9,7 @@ from embpack.errors import InputError, OutOfRangeError
 from embpack.formats import TIER_BITS, AdaptiveFormat, Format, format_from_spec
 from embpack.formats.packing import decode, unpack_rows
 from embpack.kernels import arguments
+from embpack.torch_internals import assert_on_device
 
 # Values decoded at a time, so that the float table never exists.
 CHUNK_VALUES = 1 << 21
@@ -22,7 +23,7 @@ def require(
 ) -> None:
     """Raise for the first invalid element; off the CPU, assert on the device without waiting."""
     if not valid.is_cpu:
-        torch._assert_async(valid.all(), summary)
+        assert_on_device(valid.all(), summary)
     elif not valid.all():
         raise error(explain(int((~valid).nonzero()[0])))
 

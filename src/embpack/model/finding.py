@@ -1,6 +1,5 @@
 """Finds a model's tables, and the modules that share each."""
 
-import copy
 import inspect
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from embpack.formats import Format
 from embpack.nn import QuantizedModule, float_matrix, module_kind, pack_module
 from embpack.nn.conversion import ModuleKind, has_own_forward, obstacle_to_packing
 from embpack.tables import PackedTable
+from embpack.torch_internals import copy_sharing_parameters, own_buffers, own_parameters
 
 LEAST_WEIGHTS = 4096
 
@@ -57,7 +57,7 @@ def _identity(tensor: Tensor) -> Hashable:
 def _weight_identity(module: nn.Module) -> Hashable:
     if isinstance(module, QuantizedModule):
         return id(module.table.data)
-    weight = module._parameters.get("weight")
+    weight = own_parameters(module).get("weight")
     return id(module) if weight is None else _identity(weight)
 
 
@@ -69,7 +69,7 @@ def find_weights(model: nn.Module) -> list[SharedWeight]:
         kind = module_kind(module)
         if kind is not None:
             users.setdefault(_weight_identity(module), []).append((name, module))
-        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for key, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
             if tensor is not None and not (kind and key == "weight"):
                 others.setdefault(_identity(tensor), []).append(f"{name}.{key}".lstrip("."))
     weights = []
@@ -88,7 +88,7 @@ def why_not_by_default(shared: SharedWeight, token_tables: dict[nn.Module, bool]
         return None if any(known) else "not a token table"
     if not shared.is_looked_up:
         return "a Linear that is tied to no table"
-    weight = shared.modules[0]._parameters.get("weight")
+    weight = own_parameters(shared.modules[0]).get("weight")
     if weight is not None and weight.numel() < LEAST_WEIGHTS:
         return f"fewer than {LEAST_WEIGHTS:,} weights"
     return None
@@ -122,9 +122,7 @@ def _try_forward(module: nn.Module) -> None:
     rows, width = weight.shape
     fmt = Format(bits=1, group_size="row", grid="centered", scale_dtype=torch.float16, width=width)
     zeros = weight.new_zeros(rows, fmt.row_bytes, dtype=torch.uint8)
-    trial = copy.copy(module)
-    trial._parameters = dict(module._parameters)
-    trial._buffers, trial._modules = copy.deepcopy((module._buffers, module._modules))
+    trial = copy_sharing_parameters(module)
     pack_module(trial, _TrialTable(zeros, fmt, dtype=weight.dtype))
     ids = weight.new_zeros(1, 2, dtype=torch.int64)
     operand = weight.new_zeros(1, 2, width) if module_kind(module) == "linear" else ids

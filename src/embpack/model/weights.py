@@ -22,6 +22,7 @@ from embpack.quantizers import Settings, Statistics, fit
 from embpack.quantizers.allocation import BudgetError
 from embpack.quantizers.statistics import blend
 from embpack.tables import PackedTable, Table
+from embpack.torch_internals import own_parameters
 
 # In a small or narrow table the transform, the map and the scales eat the default budget.
 LEAST_CODE_BITS = 2.5
@@ -205,7 +206,7 @@ class WeightFit:
 
 def float_parameter(module: nn.Module) -> Tensor:
     """A module's own weight as `[rows, width]`, with its gradient, whatever `showing` shows."""
-    parameter: Any = module._parameters["weight"]
+    parameter: Any = own_parameters(module)["weight"]
     return parameter.T if is_transposed_linear(module) else parameter
 
 

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from embpack.errors import InputTypeError
 from embpack.tables import Table
+from embpack.torch_internals import tree_map_only
 
 _BAG_OPTIONS = (
     "offsets", "max_norm", "norm_type", "scale_grad_by_freq", "mode", "sparse",

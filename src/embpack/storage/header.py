@@ -29,7 +29,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _ALIGNMENT = 64  # a cache line
 
-Layout = Mapping[str, tuple[str, tuple[int, ...], int]]  # each tensor's type, shape and bytes
+TensorLayout = Mapping[str, tuple[str, tuple[int, ...], int]]  # each tensor's type, shape and bytes
 
 # Without it, Linux refuses a private mapping of a file larger than its memory.
 _MAP_NORESERVE = 0x4000
@@ -112,7 +112,7 @@ def map_tensors(source: FilePath | Header) -> dict[str, Tensor]:
 
 
 def encode_header(
-    layout: Layout, metadata: Mapping[str, str], *, length: int | None = None
+    layout: TensorLayout, metadata: Mapping[str, str], *, length: int | None = None
 ) -> tuple[bytes, dict[str, int]]:
     """The header for tensors that lie in this order, and the byte at which each starts.
 
@@ -131,7 +131,7 @@ def encode_header(
 
 
 def write_aligned(
-    path: Path, layout: Layout, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
+    path: Path, layout: TensorLayout, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
 ) -> None:
     """The format allows no gaps, so the tensors of the roundest sizes go first."""
     names = sorted(layout, key=lambda name: (-math.gcd(layout[name][2], _ALIGNMENT), name))

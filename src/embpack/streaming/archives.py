@@ -12,6 +12,7 @@ from torch import Tensor
 from embpack.errors import InputError
 from embpack.storage.sniffing import TORCH_ARCHIVE, describe_file
 from embpack.streaming.stored import Tile
+from embpack.torch_internals import offset_in_archive
 
 _LLAMA_TABLE = b"tok_embeddings.weight"
 _MOST_PICKLE_BYTES = 1 << 28
@@ -24,7 +25,7 @@ def load_outline(file: Any) -> Any:
 
 def tile_of(outline: Tensor, path: Path, archive_start: int = 0) -> Tile:
     """Where the values of a matrix or a vector from `load_outline` lie."""
-    inner: Any = outline.untyped_storage()._checkpoint_offset
+    inner: Any = offset_in_archive(outline)
     return Tile(
         path=path,
         start=archive_start + inner + outline.storage_offset() * outline.dtype.itemsize,
@@ -83,5 +84,5 @@ def read_outlines(path: Path) -> dict[str, Tensor]:
         # An expanded tensor claims any size from a few bytes, and a meta tensor has none.
         if tensor.layout == torch.strided
         and tensor.untyped_storage().nbytes() >= tensor.nbytes
-        and getattr(tensor.untyped_storage(), "_checkpoint_offset", None) is not None
+        and offset_in_archive(tensor) is not None
     }

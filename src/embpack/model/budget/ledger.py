@@ -11,6 +11,7 @@ from embpack.formats import AnyFormat
 from embpack.formats.targets import Target
 from embpack.model.weights import WeightFit
 from embpack.storage.manifest import Manifest, TableRecord
+from embpack.torch_internals import own_parameters
 
 _FILE_BYTES = 192  # a header's length, its padding, and the keys that transformers adds
 _ENTRY = '"":{"data_offsets":[,],"dtype":"BF16","shape":},'
@@ -18,7 +19,7 @@ _ENTRY = '"":{"data_offsets":[,],"dtype":"BF16","shape":},'
 
 def float_tensors(model: nn.Module, weights: Iterable[WeightFit]) -> dict[str, Tensor]:
     """What is saved beside the tables, each tensor once."""
-    seen = {id(module._parameters["weight"]) for weight in weights for module in weight.modules}
+    seen = {id(own_parameters(module)["weight"]) for weight in weights for module in weight.modules}
     tensors = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor) and id(tensor) not in seen:

@@ -12,6 +12,7 @@ from embpack.model.planning import Plan, Planner, causes
 from embpack.model.weights import WeightFit
 from embpack.quantizers import Settings
 from embpack.quantizers.settings import DEFAULT_BUDGET
+from embpack.torch_internals import own_parameters
 
 _LAYOUT = ("group_size", "grid", "scale_dtype")
 _LEAST_WEIGHTS, _LEAST_SIDE = 512, 8  # below these, scales and the header eat what the codes save
@@ -56,7 +57,7 @@ class SizePlanner(Planner):
     """The request's width or budget is the tables', and its other settings are every matrix's."""
 
     def why_not_by_default(self, shared: SharedWeight) -> str | None:
-        shape = shared.modules[0]._parameters.get("weight")
+        shape = own_parameters(shared.modules[0]).get("weight")
         if shape is not None and (shape.numel() < _LEAST_WEIGHTS or min(shape.shape) < _LEAST_SIDE):
             return "too small to gain from it"
         is_other_lookup = shared.is_looked_up and not self.is_table(shared)
