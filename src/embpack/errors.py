@@ -42,6 +42,10 @@ class AccessError(Error, PermissionError):
     """A path that may not be written."""
 
 
+class CheckFailedError(Error, ValueError):
+    """An export does not compute what the packed model does."""
+
+
 class MissingExtraError(Error, ImportError):
     """An optional dependency is not installed."""
 

@@ -89,6 +89,8 @@ def _targets(tables: dict[tuple[str, ...], Table]) -> tuple[str, ...]:
 
 
 def inspect_model(model: nn.Module) -> Inspection:
+    from embpack.exporters import targets_for  # a file of tables is inspected without transformers
+
     tables, token_tables = packed_tables(model), kind_of(model).token_tables()
     listed = [_quantized(names, table) for names, table in tables.items()]
     for shared in finding.find_weights(model):
@@ -101,7 +103,7 @@ def inspect_model(model: nn.Module) -> Inspection:
         tables=tuple(listed),
         source=source_of(model) if tables else None,
         recipe=recipe_of(model),
-        targets=_targets(tables),
+        targets=tuple(targets_for(model)),
     )
 
 

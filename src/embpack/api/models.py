@@ -42,11 +42,11 @@ def plan_quantization(kind: Kind, request: Request) -> Quantization:
 
 def _export_overhead(kind: Kind, target: str | None) -> int | None:
     """The bytes of the target's file that are not weights; None if it has no file of its own."""
-    if target is None:
+    if target is None or target == "fbgemm":
         return None
-    if target == "gguf":
-        return 48 * len(kind.tokenizer or ()) + 4096
-    return None if target == "fbgemm" else 1000 * len(list(kind.model.modules()))
+    from embpack.exporters import overhead  # it brings transformers, which a recommender may spare
+
+    return overhead(kind.model, target, tokenizer=kind.tokenizer)
 
 
 def quantize_model(

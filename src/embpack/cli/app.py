@@ -18,9 +18,10 @@ from embpack.cli.printing import complain
 from embpack.cli.progress import showing_progress
 from embpack.cli.quantize import quantize
 from embpack.cli.trim import trim
-from embpack.errors import Error, speaking_in_flags
+from embpack.errors import CheckFailedError, Error, speaking_in_flags
 
-BAD_INPUT = 2  # 1 is kept for a quality gate that was missed
+FAILED_CHECK = 1  # also a quality gate that was missed
+BAD_INPUT = 2
 INTERNAL_ERROR = 70
 INTERRUPTED = 130
 # Libraries refuse bad input with a ValueError. A bare TypeError or IndexError is our own mistake.
@@ -78,6 +79,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if debugging or not expected:
             traceback.print_exc()
         complain(_describe(error))
+        if isinstance(error, CheckFailedError):
+            return FAILED_CHECK
         return BAD_INPUT if expected else INTERNAL_ERROR
     finally:
         logging.disable(disabled)

@@ -1,7 +1,7 @@
 """`embpack export`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,18 +9,30 @@ from embpack.cli.printing import note, quiet_libraries, say, say_table
 from embpack.errors import InputError
 from embpack.sizes import format_bytes
 
+if TYPE_CHECKING:
+    from embpack.exporters import Exported
+
 MOST_CALIBRATION_LINES = 64
 
 
-def _stamps(output: Path) -> dict[Path, tuple[int, int]]:
-    """What lies at and beside `output` under its name, to tell afterwards what was written."""
-    siblings = output.parent.iterdir() if output.parent.is_dir() else ()
-    named = (path for path in siblings if path.name.startswith(output.stem) and path.exists())
-    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in named}
-
-
-def _size(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+def say_export(exported: "Exported") -> None:
+    """What was written, what its check found, and how it is loaded."""
+    path, files = exported.path, dict[Path, int]()
+    for file, size in exported.files.items():  # a companion folder is one row
+        row = file.parent if file.parent.name == f"{path.name}.embpack" else file
+        files[row] = files.get(row, 0) + size
+    say_table(["wrote", "size"], ([p, format_bytes(n)] for p, n in files.items()), right="size")
+    say(f"To ship: {format_bytes(exported.size)}" + f", for {exported.task}" * bool(exported.task))
+    for line in exported.notes:
+        say(line)
+    for check in exported.checks:
+        label = {"passed": "Checked", "warned": "Warning"}.get(check.status, "Not checked")
+        say(f"{label}: {check}")
+    say("To load it:")
+    for line in exported.loading_lines:
+        say(f"  {line}")
+    if exported.evaluable:
+        say(f"To measure it in its runtime: embpack eval {path}")
 
 
 def _open(name: str, target: str) -> tuple[Any, Any]:
@@ -44,6 +56,23 @@ def export(
         str, typer.Option(metavar="NAME", help="onnx, qnn, executorch, circle, gguf or acc.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="PATH", help="What to write.")],
+    task: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The output to export, such as feature-extraction or fill-mask. "
+            "By default, that of the model's head.",
+        ),
+    ] = None,
+    check: Annotated[
+        bool, typer.Option(help="Run the result in its runtime, beside the packed model.")
+    ] = True,
+    force: Annotated[
+        bool, typer.Option("--force", help="Write into a folder that is not empty.")
+    ] = False,
+    portable: Annotated[
+        bool, typer.Option("--portable", help="For onnx: use only standard operators.")
+    ] = False,
     max_seq_len: Annotated[
         int | None,
         typer.Option(metavar="N", help="The most tokens, for qnn, executorch and circle."),
@@ -62,13 +91,16 @@ def export(
         Path | None,
         typer.Option(metavar="FILE", help="For gguf: replace only the table, in a copy of FILE."),
     ] = None,
+    all_tensors: Annotated[
+        bool,
+        typer.Option("--all-tensors", help="With --into: replace every tensor that was fitted."),
+    ] = False,
 ) -> None:
     """Write a quantized model for another runtime, with its tables still packed."""
     from itertools import islice
 
     from embpack import exporters
-    from embpack.exporters.entry import check_request
-    from embpack.exporters.files import companion_folder
+    from embpack.exporters.request import check_options
     from embpack.texts import read_lines
 
     lines = calibration and list(islice(read_lines(calibration), MOST_CALIBRATION_LINES))
@@ -77,14 +109,14 @@ def export(
         "soc": soc,
         "calibration": lines,
         "into": into,
+        "all_tensors": all_tensors,
+        "portable": portable,
+        "task": task,
     }
-    check_request(target, output, options)
+    check_options(target, options)
+    exporters.check_destination(target, output, force=force, models=[model])
     quiet_libraries()
     thing, tokenizer = _open(model, target)
     note(f"Exporting to {target}...")
-    before = _stamps(output)
-    exporters.export(thing, None, output, target=target, tokenizer=tokenizer, **options)
-    written = sorted(path for path, stamp in _stamps(output).items() if before.get(path) != stamp)
-    say_table(["wrote", "size"], ([p, format_bytes(_size(p))] for p in written), right="size")
-    if companion_folder(output) in written and tokenizer is not None:
-        say(f"To measure it in its runtime: embpack eval {output}")
+    options |= {"tokenizer": tokenizer, "check": check, "force": force}
+    say_export(exporters.run_export(thing, None, output, target=target, **options))

@@ -41,12 +41,10 @@ def _tiers(text: str | None) -> tuple[int, ...] | None:
 
 def _say_summary(job: "Job", outcome: "Outcome") -> None:
     from embpack import kernels
-    from embpack.formats.targets import targets_taking
-    from embpack.nn.swap import packed_tables
+    from embpack.exporters import targets_for
 
-    tables = packed_tables(outcome.kind.model).values()
     size = sum(file.stat().st_size for file in job.output.rglob("*.safetensors"))
-    targets = targets_taking([(table.format, table.data) for table in tables])
+    targets = targets_for(outcome.kind.model, outcome.kind.tokenizer)
     if outcome.trimmed is not None:
         say(f"\n{outcome.trimmed}")
         say("The figures below are against the trimmed float model; eval adds trimming's own cost.")

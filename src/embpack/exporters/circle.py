@@ -1,7 +1,9 @@
 """Target `circle`: a `.circle` file through tico, with per-row uint8 or uint4 tables."""
 
 import warnings
+from collections.abc import Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,15 +15,21 @@ from embpack.errors import InputError, option
 from embpack.exporters.activations import inline_quantizers
 from embpack.exporters.affine import as_affine
 from embpack.exporters.capture import capture, every_dim_dynamic, graph_module
+from embpack.exporters.checks import Check, Tolerance
 from embpack.exporters.graph import LINEAR, LOOKUP, find_tables
+from embpack.exporters.graphs import Graph, graphs_of
 from embpack.exporters.job import ExportJob
 from embpack.exporters.lowering import drop_unused_tensors
 from embpack.exporters.quiet import quiet
-from embpack.exporters.wrappers import PooledEncoder, planned_tokens, without_cache
+from embpack.exporters.sizes import graph_bytes
+from embpack.exporters.trials import check_graphs, check_logits, check_module, row_by_row
+from embpack.exporters.wrappers import planned_tokens, without_cache
 from embpack.extras import require
 from embpack.tables import PackedTable
 
 DEFAULT_TOKENS = 128
+RUNTIME = "tico's executor"
+TOLERANCE = Tolerance(warn_db=50, fail_db=20)
 
 
 class _CircleTable(nn.Module):
@@ -98,28 +106,78 @@ def _convert(model: nn.Module, inputs: tuple[Any, ...], shapes: Any = None) -> b
             ) from error
 
 
-def _convert_module(job: ExportJob) -> bytes:
+def _convert_module(job: ExportJob) -> tuple[bytes, bool]:
+    """The file, and whether any of its sizes may be free."""
     try:
-        return _convert(job.model, job.inputs, job.dynamic_shapes or every_dim_dynamic(job.inputs))
+        shapes = job.dynamic_shapes or every_dim_dynamic(job.inputs)
+        return _convert(job.model, job.inputs, shapes), True
     except _ConversionError:
         if job.dynamic_shapes is not None:
             raise
     fixed = _convert(job.model, job.inputs)
     warnings.warn(
         "tico cannot keep this model's sizes dynamic: the file takes only the example's shapes",
-        stacklevel=4,
+        stacklevel=5,
     )
-    return fixed
+    return fixed, False
 
 
-def _convert_text_model(job: ExportJob) -> bytes:
+def _fixed_graph(job: ExportJob) -> tuple[Graph, int]:
     """Attention reshapes by the number of tokens, so that is fixed."""
     tokens = planned_tokens(job.model, job.max_seq_len, DEFAULT_TOKENS)
-    ids = torch.zeros(1, tokens, dtype=torch.long)
     if job.kind == "causal":
-        return _convert(_Logits(job.model, tokens), (ids,))
-    return _convert(PooledEncoder(job.model), (ids, torch.ones_like(ids)))
+        ids = torch.zeros(1, tokens, dtype=torch.long)
+        return Graph(module=_Logits(job.model, tokens), inputs=(ids,)), tokens
+    return graphs_of(job)[0].fixing(batch=1, tokens=tokens), tokens
 
 
-def write(job: ExportJob, path: Path) -> None:
-    path.write_bytes(_convert_module(job) if job.kind == "module" else _convert_text_model(job))
+def refusal(job: ExportJob) -> str | None:
+    return None
+
+
+def overhead(job: ExportJob) -> int:
+    return graph_bytes(job, per_layer=12_000)
+
+
+def write(job: ExportJob, path: Path) -> dict[str, Any]:
+    if job.kind == "module":
+        binary, is_free = _convert_module(job)
+        path.write_bytes(binary)
+        return {"free": is_free}
+    graph, _ = _fixed_graph(job)
+    path.write_bytes(_convert(graph.module, graph.inputs))
+    return {}
+
+
+def check(job: ExportJob, path: Path, details: dict[str, Any]) -> list[Check]:
+    executor = require("tico.circle.runtime.executor", "circle")
+    binary = path.read_bytes()
+
+    def run(inputs: Sequence[Any]) -> list[Tensor]:
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
+        result = executor.run_circle(binary, tensors, mode=executor.ExecutionMode.FAKE_QUANTIZE)
+        return [torch.as_tensor(x) for x in result.outputs]
+
+    if job.kind == "module":
+        return check_module(job, RUNTIME, run, TOLERANCE, takes=lambda _: details["free"])
+    graph, tokens = _fixed_graph(job)
+
+    def logits(forward: Any, ids: Tensor) -> Tensor:
+        return forward([nn.functional.pad(ids, (0, tokens - len(ids)))[None]])[0][0, : len(ids)]
+
+    if job.kind == "causal":
+        found, twin = partial(logits, run), partial(logits, lambda x: [graph.module(*x)])
+        return check_logits(job, RUNTIME, found, TOLERANCE, tokens=tokens, twin=twin)
+
+    def by_name(_: str, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
+        outputs = run([feeds[name] for name in graph.feeds()])
+        return dict(zip(graph.output_names or (), outputs, strict=True))
+
+    return check_graphs(job, RUNTIME, row_by_row(by_name, length=tokens), TOLERANCE, tokens=tokens)
+
+
+def loading_lines(job: ExportJob, path: Path) -> list[str]:
+    return [
+        "from tico.circle.runtime.executor import CircleReferenceRuntime",
+        f"runtime = CircleReferenceRuntime(open({str(path)!r}, 'rb').read())",
+    ]

@@ -1,105 +1,174 @@
-"""`export`: checks a request, and hands it to its target."""
+"""`export`: hands a request to its target, and checks the result before it takes its place."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from importlib import import_module
+from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from embpack import progress
 from embpack.errors import InputError, InputTypeError, option
 from embpack.exporters.bare import BareTables
 from embpack.exporters.capture import float32_copy, float32_inputs
-from embpack.exporters.files import ExportRecord, staged, write_companion
-from embpack.exporters.job import ExportJob, Kind
+from embpack.exporters.card import write_card
+from embpack.exporters.checks import Check, enforce, same_ids, warn_of
+from embpack.exporters.files import (
+    ExportRecord,
+    companion_folder,
+    staged,
+    write_companion,
+    written_files,
+)
+from embpack.exporters.job import ExportJob
 from embpack.exporters.refusal import require_supported
-from embpack.exporters.wrappers import ByKeyword, is_sentence_model, without_cache
-from embpack.formats.packed import check_count
-from embpack.integrations.folders import own_tokenizer
+from embpack.exporters.registry import EXPORTERS, implementation_of
+from embpack.exporters.request import check_destination, check_options, planned_job
+from embpack.exporters.sentences import text_settings
+from embpack.exporters.tasks import notes_on
+from embpack.exporters.wrappers import ByKeyword, without_cache
 from embpack.integrations.kinds import kind_of
-from embpack.integrations.opening import source_of
-from embpack.integrations.transformers.structure import is_transformers_model
+from embpack.integrations.opening import origin_of
+from embpack.integrations.sentence_transformers import is_sentence_transformer
+from embpack.integrations.transformers.hub import load_tokenizer
+from embpack.integrations.transformers.structure import outermost_models
+from embpack.kernels import use_activations
 from embpack.nn.swap import packed_tables
 from embpack.tables import Table
 from embpack.torch_internals import uncompiled
 
-MAX_SEQ_LEN = 2**20
+Exportable = nn.Module | Table | Mapping[str, Table]
 
 
-@dataclass(frozen=True)
-class Exporter:
-    """`embpack.exporters.<name>.write(job, path)` writes it, and may return details to record."""
-
-    options: tuple[str, ...]
-    suffix: str = ""
-    evaluated: bool = False  # `embpack eval` runs its files, so they get a companion folder
-    folder: bool = False  # `write` makes a folder at `path`
-
-
-EXPORTERS = {
-    "onnx": Exporter(("dynamic_shapes",), ".onnx", evaluated=True),
-    "qnn": Exporter(("max_seq_len", "soc", "calibration"), ".onnx", evaluated=True),
-    "executorch": Exporter(("dynamic_shapes", "max_seq_len"), ".pte", evaluated=True),
-    "circle": Exporter(("dynamic_shapes", "max_seq_len"), ".circle"),
-    "gguf": Exporter(("into",), ".gguf"),
-    "acc": Exporter(("dynamic_shapes",), folder=True),
-}
+@dataclass(frozen=True, kw_only=True)
+class Exported:
+    path: Path
+    task: str | None
+    files: dict[Path, int]  # all that was written, with its bytes
+    size: int  # of what is shipped, which a file's companion folder is not
+    checks: list[Check]
+    notes: list[str]  # what the host must know of this interface
+    loading_lines: list[str]
+    evaluable: bool  # whether `embpack eval` runs it
 
 
-def check_request(target: str, path: Path, options: dict[str, Any]) -> None:
-    """Refuse what is wrong whatever the model is."""
-    if target not in EXPORTERS:
-        raise InputError(f"target must be one of {', '.join(EXPORTERS)}, got {target!r}")
-    for name, value in options.items():
-        if value is not None and name not in EXPORTERS[target].options:
-            takers = ", ".join(key for key, entry in EXPORTERS.items() if name in entry.options)
-            raise InputError(f"{option(name)} does not apply to target {target}, only to {takers}")
-    if options["max_seq_len"] is not None:
-        check_count("max_seq_len", options["max_seq_len"], 2, MAX_SEQ_LEN)
-    # `eval` goes by the suffix, and a slip must not replace a file of the model itself.
-    suffix = EXPORTERS[target].suffix
-    if suffix and path.suffix.lower() != suffix:
-        raise InputError(f"target {target} writes a {suffix} file, such as {path.stem}{suffix}")
+def _module_job(model: nn.Module, inputs: Any, names: list[str] | None = None) -> ExportJob:
+    packed, traced = float32_copy(model), float32_copy(model)
+    without_cache(traced)
+    for inner in outermost_models(packed):
+        inner.config.use_cache = False
+    if isinstance(inputs, Mapping):
+        names, inputs = list(inputs), list(inputs.values())
+        packed, traced = ByKeyword(packed, names).eval(), ByKeyword(traced, names).eval()
+    inputs = float32_inputs(inputs)
+    return ExportJob(model=traced, packed=packed, kind="module", inputs=inputs, input_names=names)
 
 
-def _kind(model: Any) -> Kind:
-    if is_sentence_model(model):
-        return "encoder"
-    if not is_transformers_model(model) or model.config.is_encoder_decoder:
-        return "module"
-    return "causal" if kind_of(model).name == "causal" else "encoder"
-
-
-def _with_inputs(job: ExportJob, inputs: Any) -> ExportJob:
-    without_cache(job.model)
-    if not isinstance(inputs, Mapping):
-        return replace(job, inputs=float32_inputs(inputs))
-    names, values = list(inputs), float32_inputs(list(inputs.values()))
-    return replace(job, model=ByKeyword(job.model, names).eval(), inputs=values, input_names=names)
-
-
-def _job(model: Any, inputs: Any, target: str, *, patching: bool) -> ExportJob:
-    if isinstance(model, Table | Mapping):
-        bare = BareTables(model, bags=target == "acc")
-        job = ExportJob(model=float32_copy(bare), kind="module", input_names=bare.input_names())
-        return replace(job, inputs=bare.example() if inputs is None else float32_inputs(inputs))
-    if not isinstance(model, nn.Module):
+def _job(model: Any, inputs: Any, target: str, **options: Any) -> ExportJob:
+    if not isinstance(model, nn.Module | Table | Mapping):
         raise InputTypeError(f"can export a model or tables, not {type(model).__name__}")
-    model = uncompiled(model)
-    if inputs is not None:
-        return _with_inputs(ExportJob(model=float32_copy(model), kind="module"), inputs)
-    kind = _kind(model)
-    if kind == "module" and not patching:
+    if isinstance(model, nn.Module) and inputs is None:
+        job = planned_job(model, target, **options)
+        if EXPORTERS[target].evaluated:  # tracing a whole model takes a while, so refuse before it
+            for names, table in packed_tables(job.model).items():
+                require_supported(names[0], table, target)
+        packed = float32_copy(job.model)
+        return replace(job, packed=packed, model=float32_copy(packed))
+    if options["task"] is not None:
+        raise InputError(f"{option('task')} is for a model that is exported without example inputs")
+    if options["folder"] and EXPORTERS[target].folder_tasks:
+        suffix = EXPORTERS[target].suffix
+        remedy = f"; give a path that ends in {suffix}" if suffix else ""
         raise InputError(
-            f"{type(model).__name__} is neither a causal language model nor an encoder, so it "
-            "needs example inputs: embpack.export(model, example_inputs, path)"
+            f"a folder of target {target} holds a whole model, exported without example "
+            f"inputs{remedy}"
         )
-    if EXPORTERS[target].evaluated:  # tracing a whole model takes a while, so refuse before it
-        for names, table in packed_tables(model).items():
-            require_supported(names[0], table, target)
-    return ExportJob(model=float32_copy(model), kind=kind)
+    if isinstance(model, nn.Module):
+        return replace(_module_job(uncompiled(model), inputs), **options)
+    bare = BareTables(model, bags=target == "acc")
+    job = _module_job(bare, bare.example() if inputs is None else inputs, bare.input_names())
+    return replace(job, **options)
+
+
+def _check_tokenizer(job: ExportJob, folder: Path) -> list[Check]:
+    if job.tokenizer is None or (written := load_tokenizer(str(folder))) is None:
+        return []
+    return [same_ids("tokenizer", job.tokenizer, lambda t: written(t, verbose=False)["input_ids"])]
+
+
+def run_export(
+    model: Exportable,
+    example_inputs: Any,
+    path: str | PathLike[str],
+    *,
+    target: str = "onnx",
+    tokenizer: Any = None,
+    task: str | None = None,
+    check: bool = True,
+    force: bool = False,
+    figures: Mapping[str, str] | None = None,
+    **options: Any,
+) -> Exported:
+    """`export`, with all that is known of the result. `figures` go into a folder's model card."""
+    check_options(target, options | {"task": task})
+    path, exporter, implementation = Path(path), EXPORTERS[target], implementation_of(target)
+    inner = outermost_models(model) if isinstance(model, nn.Module) else []
+    origin = origin_of(model) if isinstance(model, nn.Module) else None
+    source = origin.name if origin else None
+    check_destination(target, path, force=force, models=[source, *(m.name_or_path for m in inner)])
+    if options.get("into") is not None:
+        options["into"] = Path(options["into"])
+    folder = exporter.writes_folder(path)
+    job = _job(
+        model, example_inputs, target, task=task, folder=folder, tokenizer=tokenizer, **options
+    )
+    is_described = job.kind != "module" and (folder or exporter.evaluated)
+    checks: list[Check] = []
+    with (
+        kind_of(job.packed, job.tokenizer).undisturbed(),
+        use_activations(16),  # a language model's default of 8 bits is the CPU kernels' own
+        staged(path.absolute(), folder=folder, listed=is_described) as draft,
+    ):
+        details = implementation.write(job, draft) or {}
+        if is_described:
+            text = asdict(text_settings(job.packed)) if is_sentence_transformer(job.packed) else {}
+            manifest = ExportRecord(
+                target=target,
+                kind=job.kind,
+                task=job.task,
+                source=source,
+                origin=asdict(origin) if origin else None,
+                details=text | details,
+            )
+            write_companion(draft, manifest, None if folder else job.tokenizer)
+        if check:
+            progress.note("Checking the export...")
+            checks = _check_tokenizer(job, companion_folder(draft)) if is_described else []
+            checks = implementation.check(job, draft, details) + checks
+            enforce(checks)
+        if folder and is_described:
+            write_card(
+                draft,
+                target=target,
+                task=job.task,
+                source=source,
+                figures=figures or {},
+                checks=checks,
+                loading_lines=implementation.loading_lines(job, Path(path.absolute().name)),
+            )
+        files = written_files(draft, path)
+    aside = None if folder else companion_folder(path)
+    return Exported(
+        path=path,
+        task=job.task,
+        files=files,
+        size=sum(size for file, size in files.items() if aside not in file.parents),
+        checks=checks,
+        notes=notes_on(job),
+        loading_lines=implementation.loading_lines(job, path),
+        evaluable=is_described and exporter.evaluated and job.tokenizer is not None,
+    )
 
 
 def export(
@@ -109,11 +178,16 @@ def export(
     *,
     target: str = "onnx",
     tokenizer: Any = None,
+    task: str | None = None,
+    check: bool = True,
+    force: bool = False,
     dynamic_shapes: Any = None,
     max_seq_len: int | None = None,
     soc: str | None = None,
     calibration: Iterable[Any] | None = None,
+    portable: bool = False,
     into: str | PathLike[str] | None = None,
+    all_tensors: bool = False,
 ) -> Path:
     """Write a quantized model for another runtime, with its tables still packed.
 
@@ -123,33 +197,41 @@ def export(
     Args:
         model: A module; or a table or a dict of tables, each of which becomes a lookup.
         example_inputs: A tensor, a tuple of arguments or a dict of keywords for `model`. With None,
-            a language model is exported with a key-value cache, and an encoder with its pooling.
-        target: "onnx", "qnn", "executorch", "circle", "gguf" or "acc".
+            a transformers or sentence-transformers model gets its task's standard interface.
+        path: A file with the target's suffix, or a folder where the target writes one.
+        target: A key of `embpack.exporters.EXPORTERS`, such as "onnx", "executorch" or "gguf".
         tokenizer: Saved beside the file, so that `embpack eval` can run it. By default, that
             of the folder or hub model that `model` was loaded from.
+        task: The hub's name for the output to export. By default, that of the model's head.
+        check: Run the result in its runtime, and raise CheckFailedError if it computes something
+            else than `model`. Rounding beyond the target's usual gives a warning.
+        force: Write into a folder that is not empty.
         dynamic_shapes: As for `torch.export`. By default every size that can vary does.
         max_seq_len: The most tokens, for targets whose memory is planned ahead.
         soc: The Qualcomm chip, "SM8650" (the default) or "SM8750".
         calibration: For "qnn": texts, token ids or tuples of inputs that set activation ranges.
+        portable: For "onnx": use only standard operators.
         into: For "gguf": a file to copy with only its table replaced.
+        all_tensors: With `into`: replace every tensor that was fitted.
     """
-    options: dict[str, Any] = {
-        "dynamic_shapes": dynamic_shapes,
-        "max_seq_len": max_seq_len,
-        "soc": soc,
-        "calibration": calibration,
-        "into": None if into is None else Path(into),
-    }
-    check_request(target, Path(path), options)
-    job = _job(model, example_inputs, target, patching=into is not None)
-    if tokenizer is None and job.kind != "module":
-        tokenizer = getattr(model, "tokenizer", None) or own_tokenizer(model)
-    job = replace(job, tokenizer=tokenizer, **options)
-    with staged(Path(path).absolute(), folder=EXPORTERS[target].folder) as draft:
-        details = import_module(f"embpack.exporters.{target}").write(job, draft)
-        if job.kind != "module" and EXPORTERS[target].evaluated:
-            manifest = ExportRecord(
-                target=target, kind=job.kind, source=source_of(model), details=details or {}
-            )
-            write_companion(draft, manifest, tokenizer)
-    return Path(path)
+    exported = run_export(
+        model,
+        example_inputs,
+        path,
+        target=target,
+        tokenizer=tokenizer,
+        task=task,
+        check=check,
+        force=force,
+        dynamic_shapes=dynamic_shapes,
+        max_seq_len=max_seq_len,
+        soc=soc,
+        calibration=calibration,
+        portable=portable,
+        into=into,
+        all_tensors=all_tensors,
+    )
+    for line in (*exported.notes, *exported.checks):
+        progress.note(str(line))
+    warn_of(exported.checks)
+    return exported.path

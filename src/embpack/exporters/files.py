@@ -10,6 +10,7 @@ from typing import Any
 from embpack import storage
 from embpack.errors import InputError, MissingFileError
 from embpack.integrations.transformers.hub import companion_files
+from embpack.storage.atomic import LISTING
 
 VERSION = 1
 _MANIFEST = "export.json"
@@ -21,17 +22,28 @@ class ExportRecord:
 
     target: str
     kind: str
+    task: str | None = None
     source: str | None = None  # the float model that it was made from
+    origin: dict[str, Any] | None = None  # all that is known of that model
     details: dict[str, Any] = field(default_factory=dict)  # what the target's `write` returned
 
 
 def companion_folder(path: Path) -> Path:
-    return path.with_name(f"{path.name}.embpack")
+    """Where the manifest and the tokenizer of an export are. A folder holds its own."""
+    return path if path.is_dir() else path.with_name(f"{path.name}.embpack")
+
+
+def is_exported_folder(path: Path) -> bool:
+    return (path / _MANIFEST).is_file()
+
+
+def holds_saved_model(path: Path) -> bool:
+    return (path / LISTING).is_file() and not is_exported_folder(path)
 
 
 def write_companion(path: Path, manifest: ExportRecord, *savables: Any) -> None:
     folder = companion_folder(path)
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     (folder / _MANIFEST).write_text(json.dumps({"version": VERSION, **asdict(manifest)}, indent=1))
     for savable in savables:
         if savable is not None:
@@ -42,7 +54,7 @@ def read_manifest(path: Path) -> ExportRecord:
     """The manifest of the exported file at `path`."""
     storage.settle(path)
     file = companion_folder(path) / _MANIFEST
-    if not path.is_file():
+    if not path.exists():
         raise MissingFileError(f"no such file: {path}")
     if not file.is_file():
         raise MissingFileError(
@@ -65,11 +77,27 @@ def _old_companion(path: Path) -> Iterator[str]:
             yield f"{folder.name}/{name}"
 
 
-def staged(path: Path, *, folder: bool = False) -> AbstractContextManager[Path]:
+def staged(
+    path: Path, *, folder: bool = False, listed: bool = False
+) -> AbstractContextManager[Path]:
     """Gives a stand-in for `path`. What is written beside it moves into place only on success.
 
-    The stand-in for a folder exists, and is empty.
+    The stand-in for a folder exists, and is empty. If `listed`, the last export's files go.
     """
     if folder:
-        return storage.staged_folder(path, listing=None)
+        return storage.staged_folder(path, listing=LISTING if listed else None)
     return storage.staged_file(path, stale=_old_companion(path), follow_link=False)
+
+
+def written_files(draft: Path, path: Path) -> dict[Path, int]:
+    """The bytes of each file at or beside the stand-in, by the place that it will have."""
+    old, new = (draft, path) if draft.is_dir() else (draft.parent, path.parent)
+    files = sorted(file for file in old.rglob("*") if file.is_file())
+    return {new / file.relative_to(old): file.stat().st_size for file in files}
+
+
+def graph_file(path: Path, name: str, main: str) -> Path:
+    """Where an ONNX export keeps one of its graphs. The `main` one of a file is that file."""
+    if path.is_dir():
+        return path / "onnx" / f"{name}.onnx"
+    return path if name == main else path.with_suffix(f".{name}{path.suffix}")

@@ -1,20 +1,21 @@
 """Gives language models and encoders an interface of plain tensors."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim
 from transformers import PreTrainedModel
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from embpack.errors import InputError, option
+from embpack.exporters.sentences import UNLIMITED_TOKENS, SentenceVectors, text_settings
+from embpack.integrations.sentence_transformers import is_sentence_transformer
+from embpack.integrations.transformers.structure import outermost_models, position_limit
 
-UNLIMITED_TOKENS = 8192  # for a model that states no limit
 
-
-class _GrowingLayer(DynamicLayer):
+class GrowingLayer(DynamicLayer):
     def __init__(self, keys: Tensor, values: Tensor):
         super().__init__()
         self.keys, self.values, self.is_initialized = keys, values, True
@@ -23,11 +24,32 @@ class _GrowingLayer(DynamicLayer):
         return self.keys.shape[-2]
 
 
-def _use_plain_attention(model: nn.Module) -> None:
-    """Fused attention picks its masks by looking at values, which a graph cannot."""
+def make_traceable(model: nn.Module) -> None:
+    """Fused attention picks its masks, and experts their tokens, by looking at values."""
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.set_attn_implementation("eager")
+            module.set_experts_implementation("batched_mm")
+
+
+def cache_names(prefix: str, tensors: int) -> list[str]:
+    """The names that Optimum and onnxruntime-genai give to a key-value cache."""
+    return [f"{prefix}.{index // 2}.{('key', 'value')[index % 2]}" for index in range(tensors)]
+
+
+def _other_state(model: Any) -> str:
+    return (
+        f"{type(model).__name__} keeps a state other than a key-value cache; "
+        "export it from Python with example inputs"
+    )
+
+
+def state_refusal(model: Any) -> str | None:
+    """Why a language model has no graph with a cache, as far as its config tells."""
+    layers = DynamicCache(config=model.config).layers
+    is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+    takes_cache = "cache" in inspect.signature(model.forward).parameters
+    return None if is_plain and takes_cache else _other_state(model)
 
 
 def empty_cache(model: Any, batch: int, length: int) -> list[Tensor]:
@@ -38,10 +60,7 @@ def empty_cache(model: Any, batch: int, length: int) -> list[Tensor]:
     states = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
     shapes = [state.shape for state in states if isinstance(state, Tensor) and state.dim() == 4]
     if not shapes or len(shapes) != len(states):
-        raise InputError(
-            f"{type(model).__name__} keeps a state other than a key-value cache; "
-            "export it from Python with example inputs"
-        )
+        raise InputError(_other_state(model))
     return [torch.zeros(batch, heads, length, width) for _, heads, _, width in shapes]
 
 
@@ -50,7 +69,7 @@ class GrowingCacheLM(nn.Module):
 
     def __init__(self, model: nn.Module):
         super().__init__()
-        _use_plain_attention(model)
+        make_traceable(model)
         self.model = model
 
     def forward(
@@ -60,7 +79,7 @@ class GrowingCacheLM(nn.Module):
         position_ids: Tensor,
         past: Sequence[Tensor],
     ) -> tuple[Tensor, ...]:
-        layers = [_GrowingLayer(*pair) for pair in zip(past[::2], past[1::2], strict=True)]
+        layers = [GrowingLayer(*pair) for pair in zip(past[::2], past[1::2], strict=True)]
         logits = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -69,17 +88,6 @@ class GrowingCacheLM(nn.Module):
             use_cache=True,
         ).logits
         return logits, *(state for layer in layers for state in (layer.keys, layer.values))
-
-    def example(self) -> tuple[tuple[Any, ...], Any]:
-        """Example inputs, and their `dynamic_shapes`."""
-        batch, tokens, seen = 2, 3, 4
-        ids = torch.zeros(batch, tokens, dtype=torch.long)
-        mask = torch.ones(batch, seen + tokens, dtype=torch.long)
-        positions = torch.arange(seen, seen + tokens).repeat(batch, 1)
-        past = empty_cache(self.model, batch, seen)
-        free = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
-        shapes = (free, free, free, [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}] * len(past))
-        return (ids, mask, positions, past), shapes
 
 
 class ByKeyword(nn.Module):
@@ -95,21 +103,32 @@ class ByKeyword(nn.Module):
 
 def without_cache(model: nn.Module) -> None:
     """Make any transformers model inside `model` return only tensors, in place."""
-    _use_plain_attention(model)
+    make_traceable(model)
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.config.use_cache = False
 
 
-def is_sentence_model(model: nn.Module) -> bool:
-    return any(base.__name__ == "SentenceTransformer" for base in type(model).__mro__)
+def vocabulary_of(model: Any) -> int:
+    """How many ids a language model or an encoder takes."""
+    if not (inner := outermost_models(model)):
+        return model.tokenizer.get_vocab_size()  # a static model's
+    try:
+        return len(inner[0].get_input_embeddings().weight)
+    except (NotImplementedError, AttributeError):  # a dual encoder has two
+        return inner[0].config.get_text_config().vocab_size
+
+
+def encoder_of(model: Any) -> Any:
+    """The part of a transformers model that gives each token's last hidden state."""
+    return model.get_encoder() if model.config.is_encoder_decoder else model.base_model
 
 
 def token_limit(model: Any) -> int:
     """The most tokens that a language model or an encoder takes."""
-    if is_sentence_model(model):
-        return model.max_seq_length or UNLIMITED_TOKENS
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", UNLIMITED_TOKENS)
+    if is_sentence_transformer(model):
+        return text_settings(model).max_seq_len
+    limit = position_limit(model) or getattr(model.config, "max_target_positions", UNLIMITED_TOKENS)
     # RoBERTa's positions start after its padding index.
     positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(positions, "padding_idx", None)
@@ -134,19 +153,17 @@ class PooledEncoder(nn.Module):
 
     def __init__(self, model: nn.Module):
         super().__init__()
-        _use_plain_attention(model)
-        self.own_pooling = is_sentence_model(model)
-        self.model: Any = model if self.own_pooling else model.base_model
+        make_traceable(model)
+        self.own_pooling = is_sentence_transformer(model) and not is_sentence_transformer(
+            model, "CrossEncoder"
+        )
+        self.model = (
+            SentenceVectors(model) if self.own_pooling else encoder_of(outermost_models(model)[0])
+        )
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        features = {"input_ids": input_ids, "attention_mask": attention_mask}
         if self.own_pooling:
-            return self.model(features)["sentence_embedding"]
+            return self.model(input_ids, attention_mask)
+        states = self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
         weights = attention_mask[..., None].float()
-        return (self.model(**features)[0] * weights).sum(1) / weights.sum(1).clamp(min=1)
-
-    def example(self, *, most: int | None = None) -> tuple[tuple[Any, ...], Any]:
-        """Example inputs, and `dynamic_shapes` that allow up to `most` texts and tokens."""
-        ids = torch.zeros(2, 3, dtype=torch.long)
-        free = dict.fromkeys((0, 1), Dim.DYNAMIC(max=most))
-        return (ids, torch.ones_like(ids)), (free, free)
+        return (states * weights).sum(1) / weights.sum(1).clamp(min=1)

@@ -11,8 +11,8 @@ from torch import Tensor
 from embpack.errors import InputError
 from embpack.evaluation.runners.files import Subject
 from embpack.exporters.files import companion_folder, read_manifest
+from embpack.exporters.onnx.checking import open_session
 from embpack.exporters.qnn.runtime import check_soc, context_path, htp_session
-from embpack.extras import require
 from embpack.integrations.transformers.hub import load_tokenizer
 from embpack.model.runners import BATCH, PREFILL_BLOCK, CachedRunner, Runner
 
@@ -88,21 +88,11 @@ class OneTextEncoder(BatchEncoder):
         return np.concatenate([_run(self._session, row[None], last)[0] for row, last in rows])
 
 
-def _cpu_session(path: Path) -> Any:
-    runtime = require("onnxruntime", "onnx")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its idle threads would otherwise spin on the cores that the reference model needs.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    try:
-        return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # ONNX Runtime's errors have no narrower base
-        raise InputError(f"ONNX Runtime cannot load {path}: {error}") from error
-
-
 def open_onnx(path: Path) -> Subject:
     """A `qnn` graph runs from its context binary, wholly on the HTP or on its simulator."""
     manifest = read_manifest(path)
+    if manifest.task not in (None, "text-generation", "feature-extraction"):
+        raise InputError(f"eval does not run an export for {manifest.task}")
     tokenizer = load_tokenizer(str(companion_folder(path)))
     if manifest.kind == "encoder" and tokenizer is None:
         raise InputError(f"{path} was exported without tokenizer=, which an encoder needs here")
@@ -112,7 +102,7 @@ def open_onnx(path: Path) -> Subject:
         session = htp_session(context_path(path), check_soc(manifest.details["soc"]))
         runner = StepRunner(session) if causal else OneTextEncoder(session, tokenizer, length)
     else:
-        session = _cpu_session(path)
+        session = open_session(path)
         runner = (
             GrowingRunner(session, length) if causal else BatchEncoder(session, tokenizer, length)
         )

@@ -110,11 +110,6 @@ def _descriptor(node: Node, value: Any) -> dict[str, Any]:
 
 
 def write(job: ExportJob, path: Path) -> None:
-    if job.kind != "module":
-        raise InputError(
-            "target acc is for recommenders, and needs example inputs: "
-            'embpack.export(model, example_inputs, path, target="acc")'
-        )
     with quiet():
         module = _capture(job)
     entries = {node: _entry(node) for node in module.graph.nodes}

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
+from torch.nn.functional import pad
 
 from embpack.errors import InputError, option
-from embpack.exporters.wrappers import planned_tokens
+from embpack.exporters.wrappers import make_traceable, planned_tokens, state_refusal
 from embpack.integrations.transformers.internals import attending_with, takes_other_attention
 from embpack.torch_internals import assume
 
@@ -30,12 +31,35 @@ class LayerCache(nn.Module):
             self.register_buffer(name, torch.zeros(1, positions, heads, head_width))
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, start: int, scale: Any) -> Tensor:
-        query, key, value = (part.transpose(1, 2).contiguous() for part in (query, key, value))
+        """The operator takes one width, so narrower values (DeepSeek's) are filled with zeros."""
+        width, value_width = self.keys.shape[-1], value.shape[-1]
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        query, key, value = (
+            (x if x.shape[-1] == width else pad(x, (0, width - x.shape[-1])))
+            .transpose(1, 2)
+            .contiguous()
+            for x in (query, key, value)
+        )
         torch.ops.llama.update_cache(key, self.keys, start)
         torch.ops.llama.update_cache(value, self.values, start)
-        return torch.ops.llama.custom_sdpa(
+        mixed = torch.ops.llama.custom_sdpa(
             query, self.keys, self.values, start, None, 0.0, True, scale
         )
+        return mixed if value_width == width else mixed[..., :value_width]
+
+
+@torch.no_grad()
+def _shapes(model: Any) -> list[tuple[int, int]]:
+    """The heads and the width of the cache for each use of attention, in turn."""
+    shapes = []
+
+    def attend(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any) -> Any:
+        shapes.append((key.shape[1], max(key.shape[-1], value.shape[-1])))
+        return value.new_zeros(1, 1, query.shape[1], value.shape[-1]), None
+
+    with attending_with(model.config.get_text_config(), attend):
+        model(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False)
+    return shapes
 
 
 class CachedLanguageModel(nn.Module):
@@ -43,18 +67,11 @@ class CachedLanguageModel(nn.Module):
 
     def __init__(self, model: Any, max_seq_len: int | None) -> None:
         super().__init__()
-        config = model.config.get_text_config()
-        _require_plain_attention(model, config)
+        make_traceable(model)
         self.model = model
         self.positions = _positions(model, max_seq_len)
         self.tokens_per_call = min(TOKENS_PER_CALL, self.positions - 1)
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        width = (
-            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        )
-        self.caches = nn.ModuleList(
-            LayerCache(self.positions, heads, width) for _ in range(config.num_hidden_layers)
-        )
+        self.caches = nn.ModuleList(LayerCache(self.positions, *shape) for shape in _shapes(model))
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
         start, count = input_pos[0].item(), tokens.shape[1]
@@ -62,8 +79,10 @@ class CachedLanguageModel(nn.Module):
         assume(start < self.positions)
         assume(start + count <= self.positions)
 
-        def attend(layer: Any, *tensors: Any, scaling: Any = None, **_: Any) -> tuple[Tensor, None]:
-            return self.caches[layer.layer_idx](*tensors[:3], start, scaling), None
+        caches = iter(self.caches)
+
+        def attend(_: Any, *tensors: Any, scaling: Any = None, **__: Any) -> tuple[Tensor, None]:
+            return next(caches)(*tensors[:3], start, scaling), None
 
         positions = (input_pos + torch.arange(count))[None]
         with attending_with(self.model.config.get_text_config(), attend):
@@ -91,22 +110,29 @@ class CachedLanguageModel(nn.Module):
         return {name: value for name, value in constants.items() if value is not None}
 
 
-def _require_plain_attention(model: Any, config: Any) -> None:
+def attention_refusal(model: Any) -> str | None:
     """The cache replaces the model's attention, so that must be all that remembers tokens."""
+    if refusal := state_refusal(model):
+        return refusal
+    config = model.config.get_text_config()
     unusual = {
         "its own attention code": not takes_other_attention(model),
         "capped attention logits": getattr(config, "attn_logit_softcapping", None),
         "attention sinks": any(name.endswith(".sinks") for name, _ in model.named_parameters()),
+        "a prompt that attends both ways": (
+            getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        ),
         "layers that are not plain attention": (
             set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS
         ),
     }
     for feature, present in unusual.items():
         if present:
-            raise InputError(
+            return (
                 f"ExecuTorch's attention operator cannot stand in for a {config.model_type} model, "
                 f"which has {feature}; use {option('target', 'onnx')}"
             )
+    return None
 
 
 def _positions(model: Any, max_seq_len: int | None) -> int:

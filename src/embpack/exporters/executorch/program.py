@@ -4,17 +4,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from embpack.errors import InputError, option, refusing
 from embpack.exporters.capture import capture, graph_module
-from embpack.exporters.executorch.language import CachedLanguageModel
-from embpack.exporters.executorch.runtime import executorch_module, load_runtime
+from embpack.exporters.executorch.language import CachedLanguageModel, attention_refusal
+from embpack.exporters.executorch.runtime import executorch_module, load_runtime, method_of
 from embpack.exporters.executorch.tables import lower_tables
+from embpack.exporters.graphs import Graph, graphs_of
 from embpack.exporters.job import ExportJob
 from embpack.exporters.quiet import quiet
-from embpack.exporters.wrappers import PooledEncoder, planned_tokens
+from embpack.exporters.sizes import graph_bytes
+from embpack.exporters.wrappers import planned_tokens, vocabulary_of
 from embpack.torch_internals import tree_leaves
 
 DEFAULT_TOKENS = 512
@@ -33,25 +35,20 @@ def _bounded_shapes(inputs: tuple[Any, ...], tokens: int) -> Any:
     return shapes
 
 
-def _encoder_constants(job: ExportJob) -> dict[str, Any]:
-    model: Any = next(module for module in job.model.modules() if hasattr(module, "base_model"))
-    return {
-        "get_max_seq_len": planned_tokens(job.model, job.max_seq_len, DEFAULT_TOKENS),
-        "get_vocab_size": model.config.vocab_size,
-    }
-
-
-def _interface(job: ExportJob) -> tuple[nn.Module, tuple[Any, ...], Any, dict[str, Any]]:
-    """The module to export, its example inputs and dynamic shapes, and its constant methods."""
+def _interface(job: ExportJob) -> tuple[list[Graph], dict[str, Any]]:
+    """The graphs to export, with every size bounded, and the program's constant methods."""
+    if job.kind == "module":
+        shapes = job.dynamic_shapes or _bounded_shapes(
+            job.inputs, job.max_seq_len or DEFAULT_TOKENS
+        )
+        return [Graph(module=job.model, inputs=job.inputs, given_shapes=shapes)], {}
     if job.kind == "causal":
         model = CachedLanguageModel(job.model, job.max_seq_len)
-        return model, *model.example(), model.constants()
-    if job.kind == "encoder":
-        constants, ids = _encoder_constants(job), torch.zeros(1, 2, dtype=torch.long)
-        shapes = ({1: Dim.DYNAMIC(max=constants["get_max_seq_len"])},) * 2
-        return PooledEncoder(job.model), (ids, torch.ones_like(ids)), shapes, constants
-    default = _bounded_shapes(job.inputs, job.max_seq_len or DEFAULT_TOKENS)
-    return job.model, job.inputs, job.dynamic_shapes or default, {}
+        inputs, shapes = model.example()
+        return [Graph(module=model, inputs=inputs, given_shapes=shapes)], model.constants()
+    tokens = planned_tokens(job.model, job.max_seq_len, DEFAULT_TOKENS)
+    graphs = [graph.fixing(batch=1).bounded(tokens) for graph in graphs_of(job)]
+    return graphs, {"get_max_seq_len": tokens, "get_vocab_size": vocabulary_of(job.model)}
 
 
 def _partitioner() -> Any:
@@ -65,14 +62,20 @@ def _partitioner() -> Any:
     return partitioner
 
 
-def _require_bounded(program: ExportedProgram) -> None:
-    values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
-    sizes = (size for value in values if isinstance(value, Tensor) for size in value.shape)
-    for size in sizes:
-        if isinstance(size, torch.SymInt):
-            node = size.node
-            if not node.shape_env.bound_sympy(node.expr).upper.is_Integer:
-                raise InputError("ExecuTorch plans memory ahead: give each dynamic size a max")
+def _bounds(program: ExportedProgram) -> list[list[tuple[int, int]]]:
+    """The least and the most of each size of each input."""
+
+    def bound(size: Any) -> tuple[int, int]:
+        if not isinstance(size, torch.SymInt):
+            return size, size
+        found = size.node.shape_env.bound_sympy(size.node.expr)
+        if not found.upper.is_Integer:
+            raise InputError("ExecuTorch plans memory ahead: give each dynamic size a max")
+        return int(found.lower), int(found.upper)
+
+    nodes = program.graph.find_nodes(op="placeholder")
+    given = (n.meta.get("val") for n in nodes if n.name in program.graph_signature.user_inputs)
+    return [list(map(bound, value.shape)) for value in given if isinstance(value, Tensor)]
 
 
 def _require_kernels(program: Any) -> None:
@@ -91,15 +94,40 @@ def _require_kernels(program: Any) -> None:
         )
 
 
-def write(job: ExportJob, path: Path) -> None:
+def _lowered(graph: Graph) -> ExportedProgram:
+    shapes = graph.shapes
+    captured = capture(graph.module, graph.inputs, shapes)
+    _bounds(captured)
+    return capture(lower_tables(graph_module(captured)), graph.inputs, shapes)
+
+
+def refusal(job: ExportJob) -> str | None:
+    return attention_refusal(job.model) if job.kind == "causal" else None
+
+
+def overhead(job: ExportJob) -> int:
+    return graph_bytes(job, per_layer=12_000)
+
+
+def loading_lines(job: ExportJob, path: Path) -> list[str]:
+    attention = ["from executorch.extension.llm.custom_ops import custom_ops"]
+    return [
+        "from executorch.runtime import Runtime",
+        "import executorch.kernels.quantized",
+        *(attention if job.kind == "causal" else []),
+        f"program = Runtime.get().load_program({str(path)!r})",
+    ]
+
+
+def write(job: ExportJob, path: Path) -> dict[str, Any]:
     load_runtime()
     exir = executorch_module("exir")
-    module, inputs, shapes, constants = _interface(job)
+    graphs, constants = _interface(job)
     with quiet(), refusing("ExecuTorch cannot convert this model"):
-        captured = capture(module, inputs, shapes)
-        _require_bounded(captured)
+        methods = {method_of(graph.name): _lowered(graph) for graph in graphs}
+        bounds = _bounds(methods["forward"]) if job.kind == "module" else None
         program = exir.to_edge_transform_and_lower(
-            capture(lower_tables(graph_module(captured)), inputs, shapes),
+            methods,
             partitioner=[_partitioner()],
             constant_methods=constants or None,
             compile_config=exir.EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True),
@@ -107,3 +135,7 @@ def write(job: ExportJob, path: Path) -> None:
     _require_kernels(program)
     with path.open("wb") as file:
         program.write_to_file(file)
+    if job.kind in ("module", "causal"):
+        return {"bounds": bounds} if job.kind == "module" else {}
+    names = {method_of(graph.name): (graph.input_names, graph.output_names) for graph in graphs}
+    return {"max_seq_len": constants["get_max_seq_len"], "methods": names}

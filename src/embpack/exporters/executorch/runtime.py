@@ -1,7 +1,12 @@
 """Loads ExecuTorch's operators and kernels, in the order that they need."""
 
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+from torch import Tensor
+
+from embpack.errors import InputError
 from embpack.exporters.quiet import quiet
 from embpack.extras import require
 
@@ -18,3 +23,27 @@ def load_runtime() -> ModuleType:
     executorch_module("kernels.quantized")
     executorch_module("extension.llm.custom_ops.custom_ops")
     return runtime
+
+
+def method_of(graph: str) -> str:
+    """The name under which a graph is a method of the program."""
+    return "forward" if graph == "model" else graph.removesuffix("_merged").removesuffix("_model")
+
+
+class Program:
+    """A `.pte` file, loaded."""
+
+    def __init__(self, path: Path):
+        self._path = path
+        try:
+            self._program = load_runtime().Runtime.get().load_program(path)
+            for name in self._program.method_names:
+                self._program.load_method(name)
+        except (RuntimeError, KeyError) as error:
+            raise InputError(f"ExecuTorch cannot load {path}: {error}") from None
+
+    def run(self, method: str, *inputs: Any) -> list[Any]:
+        if method not in self._program.method_names:
+            raise InputError(f"{self._path} has no method {method}: embpack did not export it")
+        given = [x.contiguous() if isinstance(x, Tensor) else x for x in inputs]
+        return list(self._program.load_method(method).execute(given))

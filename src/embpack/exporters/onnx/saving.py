@@ -9,11 +9,6 @@ from embpack.extras import require
 MOST_INLINE_BYTES = 2**31 - 2**26
 
 
-def cache_names(prefix: str, tensors: int) -> list[str]:
-    """The names that Optimum and onnxruntime-genai give to a key-value cache."""
-    return [f"{prefix}.{index // 2}.{('key', 'value')[index % 2]}" for index in range(tensors)]
-
-
 def save(model: Any, path: Path) -> None:
     """Save an `onnx_ir.Model`. External tensors go to `<path>.data`."""
     stored = sum(value.const_value.nbytes for value in model.graph.initializers.values())

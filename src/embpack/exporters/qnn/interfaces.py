@@ -11,9 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from embpack.errors import InputError, refusing
-from embpack.exporters.onnx.saving import cache_names
-from embpack.exporters.wrappers import GrowingCacheLM, PooledEncoder, empty_cache
-from embpack.integrations.transformers.structure import outermost_models
+from embpack.exporters.wrappers import (
+    GrowingCacheLM,
+    PooledEncoder,
+    cache_names,
+    empty_cache,
+    vocabulary_of,
+)
 
 Run = Callable[..., Any]
 
@@ -35,7 +39,7 @@ class _Fixed(nn.Module):
     def __init__(self, model: Any, tokenizer: Any, length: int):
         super().__init__()
         self.tokenizer, self.length = tokenizer, length
-        self.vocabulary = outermost_models(model)[0].get_input_embeddings().num_embeddings
+        self.vocabulary = vocabulary_of(model)
 
     def sequences(self, calibration: Iterable[Any]) -> Iterator[Tensor]:
         """1-D ids, of at most `length`, from texts or from tensors of ids."""

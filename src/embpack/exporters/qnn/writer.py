@@ -1,8 +1,5 @@
 """From a job to a calibrated QDQ graph, compiled for one chip."""
 
-import warnings
-from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +17,12 @@ from embpack.exporters.qnn.observing import RangeTracer
 from embpack.exporters.qnn.operators import RULES, require_translatable
 from embpack.exporters.qnn.simplify import simplify
 from embpack.exporters.qnn.translation import Translation
-from embpack.exporters.wrappers import planned_tokens
+from embpack.exporters.wrappers import planned_tokens, state_refusal
 from embpack.formats.packed import check_count
 from embpack.torch_internals import tree_leaves
 
 DEFAULT_LENGTH = 128
 MOST_LENGTH = 2048  # the table of masks has the square of this many entries
-LEAST_AGREEMENT_DB = 20.0
 
 
 def _observed(module: Any, inputs: tuple[Any, ...], positions: int = 0) -> tuple[RangeTracer, Any]:
@@ -41,7 +37,7 @@ def _observed(module: Any, inputs: tuple[Any, ...], positions: int = 0) -> tuple
     return tracer, tables
 
 
-def _translate_module(job: ExportJob) -> tuple[Any, Sequence[Tensor]]:
+def _translate_module(job: ExportJob) -> Any:
     example = tree_leaves(job.inputs)
     if not all(isinstance(value, Tensor) for value in example):
         raise InputTypeError("the inputs of a qnn graph must all be tensors")
@@ -55,7 +51,7 @@ def _translate_module(job: ExportJob) -> tuple[Any, Sequence[Tensor]]:
         tracer(*sample)
     names = job.input_names or [node.name for node in tracer.inputs]
     output_names = [f"output_{index}" for index in range(len(outputs))]
-    return Translation(tracer, tables).run(RULES, names, output_names), example
+    return Translation(tracer, tables).run(RULES, names, output_names)
 
 
 def _length(job: ExportJob) -> int:
@@ -64,36 +60,31 @@ def _length(job: ExportJob) -> int:
     return length
 
 
-def _translate_text_model(job: ExportJob) -> tuple[Any, Sequence[Tensor]]:
+def _translate_text_model(job: ExportJob) -> Any:
     length = _length(job)
     model = (StepLM if job.kind == "causal" else PaddedEncoder)(job.model, job.tokenizer, length)
     tracer, tables = _observed(model, model.example(), length)
     tracer(*model.example())
     model.calibrate(tracer, job.calibration)
-    graph = Translation(tracer, tables).run(RULES, model.input_names, model.output_names)
-    return graph, model.example()
+    return Translation(tracer, tables).run(RULES, model.input_names, model.output_names)
 
 
-def _compare_with_cpu(htp: Any, path: Path, inputs: Sequence[Tensor], outputs: int | None) -> None:
-    """The HTP answers some graphs with wrong values instead of an error."""
-    cpu = runtime.cpu_session(path)
-    feeds = {spec.name: x.numpy() for spec, x in zip(cpu.get_inputs(), inputs, strict=True)}
-    results = zip(cpu.get_outputs(), cpu.run(None, feeds), htp.run(None, feeds), strict=True)
-    for output, expected, found in islice(results, outputs):
-        signal, noise = np.linalg.norm(expected), np.linalg.norm(found - expected)
-        if noise * 10 ** (LEAST_AGREEMENT_DB / 20) > signal:
-            warnings.warn(
-                f"on one input, the HTP's {output.name} differs from the CPU's by {noise:.3g} in a "
-                f"norm of {signal:.3g}; measure the result before you ship it",
-                stacklevel=1,
-            )
+def refusal(job: ExportJob) -> str | None:
+    return state_refusal(job.model) if job.kind == "causal" else None
+
+
+def loading_lines(job: ExportJob, path: Path) -> list[str]:
+    return [
+        "import onnxruntime",
+        f"session = onnxruntime.InferenceSession({str(runtime.context_path(path))!r}, providers=[",
+        '    ("QNNExecutionProvider", {"backend_path": "libQnnHtp.so", '
+        '"offload_graph_io_quantization": "0"})])',
+    ]
 
 
 def write(job: ExportJob, path: Path) -> dict[str, Any]:
     soc = runtime.check_soc(job.soc or runtime.DEFAULT_SOC)
     runtime.htp_devices()  # a missing extra shows before the calibration
-    model, example = (_translate_module if job.kind == "module" else _translate_text_model)(job)
-    save(model, path)
-    session = runtime.htp_session(path, soc, write_context=True)
-    _compare_with_cpu(session, path, example, None if job.kind == "module" else 1)
+    save((_translate_module if job.kind == "module" else _translate_text_model)(job), path)
+    runtime.htp_session(path, soc, write_context=True)
     return {} if job.kind == "module" else {"soc": soc, "max_seq_len": _length(job)}

@@ -72,3 +72,8 @@ def attending_with(config: Any, attend: Callable[..., Any]) -> Iterator[None]:
 def load_with_classes(model_class: Any, name: str, classes: dict[str, type], **options: Any) -> Any:
     """A sentence-transformers model whose modules.json may name `classes`, and no other code."""
     return model_class._load_with_module_classes(name, classes, **options)
+
+
+def leave_prompt_out_with(pooling: Any, function: Callable[[Any, int], Any]) -> None:
+    """Replace how one Pooling module masks a prompt: its own way branches on the mask's values."""
+    pooling._exclude_prompt_from_mask = function

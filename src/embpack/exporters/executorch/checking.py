@@ -1,0 +1,59 @@
+"""Runs a `.pte` file in ExecuTorch, beside the packed model."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from embpack.exporters.checks import Check, Tolerance
+from embpack.exporters.executorch.language import CachedLanguageModel
+from embpack.exporters.executorch.runtime import Program, method_of
+from embpack.exporters.graphs.language import steps_of
+from embpack.exporters.job import ExportJob
+from embpack.exporters.trials import check_graphs, check_logits, check_module, row_by_row
+
+RUNTIME = "ExecuTorch"
+TOLERANCE = Tolerance(warn_db=25, fail_db=10)  # XNNPACK rounds scales to bfloat16
+
+
+def _through_cache(forward: Callable[[Tensor, Tensor], Tensor], ids: Tensor) -> Tensor:
+    logits: list[Tensor] = []
+    for tokens in steps_of(ids[None]):
+        logits.append(forward(tokens, torch.tensor([sum(map(len, logits))]))[0])
+    return torch.cat(logits)
+
+
+def _within(bounds: list[list[tuple[int, int]]], inputs: Sequence[Tensor]) -> bool:
+    return all(
+        least <= size <= most
+        for tensor, sizes in zip(inputs, bounds, strict=True)
+        for size, (least, most) in zip(tensor.shape, sizes, strict=True)
+    )
+
+
+def check(job: ExportJob, path: Path, details: dict[str, Any]) -> list[Check]:
+    program = cache(partial(Program, path))
+    if job.kind == "module":
+        return check_module(
+            job,
+            RUNTIME,
+            lambda inputs: program().run("forward", *inputs),
+            TOLERANCE,
+            takes=partial(_within, details["bounds"]),
+        )
+    if job.kind == "causal":
+        model = CachedLanguageModel(job.model, job.max_seq_len)
+        logits = partial(_through_cache, lambda *inputs: program().run("forward", *inputs)[0])
+        twin = partial(_through_cache, model)
+        most = model.tokens_per_call
+        return check_logits(job, RUNTIME, logits, TOLERANCE, tokens=most, twin=twin)
+
+    def run(name: str, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
+        method = method_of(name)
+        inputs, outputs = details["methods"][method]
+        return dict(zip(outputs, program().run(method, *map(feeds.get, inputs)), strict=True))
+
+    return check_graphs(job, RUNTIME, row_by_row(run), TOLERANCE, tokens=details["max_seq_len"])
