@@ -9,10 +9,13 @@ import transformers
 from torch import nn
 
 import embpack
+from embpack.cli import main
 from embpack.errors import InputError
 from embpack.formats import AdaptiveFormat
 from embpack.formats.targets import get_target
+from embpack.integrations.transformers.sampling import sample_ids
 from embpack.model.budget.size import Size, in_words
+from embpack.model.placing import BorrowedProducts
 from embpack.nn.swap import packed_tables
 from embpack.quantizers.ladders import Ladder, climb
 
@@ -60,7 +63,7 @@ def bits(report):
 
 @torch.no_grad()
 def kl(model, reference):
-    ids = torch.randint(320, (32, 8), generator=torch.Generator().manual_seed(1))
+    ids = sample_ids(reference, count=32, length=8, seed=99)
     ours, theirs = (m(ids).logits.float().log_softmax(-1) for m in (model, reference))
     return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
 
@@ -179,3 +182,47 @@ def test_a_model_that_cannot_run_backward_is_refused_and_unchanged():
     with pytest.raises(InputError, match="run backward"):
         embpack.quantize_model(model, size="auto", calibration=IDS.unbind())
     assert not packed_tables(model)
+
+
+@pytest.mark.parametrize("target", ["gguf", "mlx", "executorch"])
+def test_each_matrix_gets_a_format_of_the_target(target):
+    model, reference = llama(), llama()
+    report = embpack.quantize_model(model, size="auto", target=target, fast=target != "gguf")
+    assert all(get_target(target).takes(table.format) for table in packed_tables(model).values())
+    assert len(report.tables) == 15
+    assert "auto chose" in str(report)
+    assert kl(model, reference) < 0.05
+
+
+def test_the_command_finds_the_smallest_model_for_a_quality(tmp_path, capsys):
+    reference = llama()
+    reference.save_pretrained(source := tmp_path / "float")
+    output, page = tmp_path / "out", tmp_path / "page.html"
+    flags = ["--size", "auto", "--max-kl", "0.05", "--fast", "--device", "cpu", "--report", page]
+    assert main(list(map(str, ["quantize", source, "-o", output, *flags]))) == 0
+    assert 0.01 < kl(embpack.load(output), reference) < 0.06
+    assert "model.layers.*.mlp.down_proj" in page.read_text()
+    assert main(["inspect", str(output)]) == 0
+    assert re.search(
+        r"bits went\n.*\n.*\nmodel.layers.\*.self_attn.q_proj +2", capsys.readouterr().out
+    )
+    assert main(["quantize", str(source), "-o", "other", "--size", "1MB", "--max-kl", "0.1"]) == 2
+    assert "--size auto" in capsys.readouterr().err
+
+
+def test_a_large_16_bit_model_keeps_no_float32_copy_for_its_backward_pass():
+    layer, x = nn.Linear(64, 32).bfloat16(), torch.randn(5, 64).bfloat16().requires_grad_()
+    saved = []
+    with BorrowedProducts(), torch.autograd.graph.saved_tensors_hooks(saved.append, id):
+        output = layer(x)
+    assert not saved
+    expected = layer(x)
+    torch.testing.assert_close(output, expected, atol=0.02, rtol=0.02)
+    ours, theirs = (torch.autograd.grad(each.sum(), x)[0] for each in (output, expected))
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("device", ["tpu", "meta", "cuda:99"])
+def test_a_device_that_is_not_there_is_refused(device):
+    with pytest.raises(InputError, match="device"):
+        embpack.quantize_model(Towers(), device=device)

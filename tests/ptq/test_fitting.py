@@ -10,7 +10,7 @@ from embpack.integrations.kinds import kind_of
 from embpack.integrations.llama2c import load_checkpoint
 from embpack.integrations.transformers.sampling import sample_ids
 from embpack.model import folding
-from embpack.model.drift import LayerInputs
+from embpack.model.drift import LayerInputs, Rows
 from embpack.ptq import api
 
 
@@ -74,10 +74,11 @@ def test_folding_leaves_shared_memory_alone(make_lm, ids):
 
 def test_drift_is_undone_where_it_is_predictable_and_not_where_it_is_noise():
     exact, weight = torch.randn(2000, 48), torch.randn(8, 48)
-    shrunk = LayerInputs([0.8 * exact], [exact]).corrected(weight, None)
+    shrunk = LayerInputs(Rows([0.8 * exact]), Rows([exact])).corrected(weight, None)
     torch.testing.assert_close(shrunk, weight / 0.8, rtol=0.03, atol=0.02)
     noise = torch.randn(2000, 8)
-    change = LayerInputs([exact], [exact]).corrected(weight, noise) - weight
+    stream = Rows([0 * noise]), Rows([noise])
+    change = LayerInputs(Rows([exact]), Rows([exact])).corrected(weight, stream) - weight
     assert change.norm() < 0.6 * torch.linalg.lstsq(exact, noise).solution.norm()
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from embpack.formats.targets import targets_taking
 from embpack.integrations.kinds import kind_of
 from embpack.integrations.opening import StoredModel, open_named, source_of
 from embpack.model import finding, model_bytes
+from embpack.model.report import Part, parts_of
 from embpack.nn.swap import packed_tables
 from embpack.ptq import recipe_of
 from embpack.storage.manifest import METADATA_KEY, read_stored
@@ -52,6 +53,11 @@ class Inspection:
     source: str | None = None
     recipe: str | None = None
     targets: tuple[str, ...] = ()
+    parts: tuple[Part, ...] = field(init=False)  # the tables, summed over the layers
+
+    def __post_init__(self) -> None:
+        sizes = ((table.names[0], table.rows * table.width, table.bytes) for table in self.tables)
+        object.__setattr__(self, "parts", tuple(parts_of(sizes)))
 
 
 def _quantized(names: tuple[str, ...], table: Table) -> Listed:

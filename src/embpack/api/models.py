@@ -54,6 +54,7 @@ def quantize_model(
     *,
     size: str | int | None = None,
     fast: bool = False,
+    device: str | torch.device | None = None,
     recipe: str | Recipe | None = None,
     bits: int | None = None,
     group_size: GroupSize | None = None,
@@ -86,6 +87,8 @@ def quantize_model(
         size: Quantize every matrix, as well as fits in so many bytes ("76MB"), bits a weight
             ("4.5bpw") or "auto". It bounds the saved weights, or with `target` the exported file.
         fast: With a size: a rougher result, from few samples and with no fitting to them.
+        device: Where the model runs for calibration and the fit, such as "cuda". It ends where
+            it began. If it does not fit there, its layers go there one at a time.
         recipe: Quantize every Linear too, and the activations, as `prepare` and `convert` do.
         importance: How often each row is used: counts for the tables with that many rows, or a
             dict from a module-name glob to counts.

@@ -41,6 +41,22 @@ def _say_tables(found: "Inspection") -> None:
     say_table(header, rows, right="shape|size|share|bits")
 
 
+def _say_parts(found: "Inspection") -> None:
+    say("\nWhere the bits went")
+    rows = [
+        [
+            part.name,
+            part.matrices,
+            format_bytes(part.nbytes),
+            f"{part.nbytes / max(found.bytes, 1):.1%}",
+            *(f"{bits:.2f}" for bits in (part.bits, part.least_bits, part.most_bits)),
+        ]
+        for part in found.parts
+    ]
+    header = ["part", "matrices", "size", "share", "bits", "least", "most"]
+    say_table(header, rows, right="|".join(header[1:]))
+
+
 def inspect(
     path: Annotated[
         str, typer.Argument(metavar="PATH", help="A model's folder or hub name, or a file.")
@@ -69,6 +85,9 @@ def inspect(
         say("It holds no table.")
         return
     _say_tables(found)
+    alone = {part.name for part in found.parts if part.matrices == 1}
     for table in found.tables:
-        if table.tiers:
+        if table.tiers and (table.names[0] in alone or not table.names[0]):
             _say_tiers(table)
+    if len(found.parts) < len(found.tables):
+        _say_parts(found)

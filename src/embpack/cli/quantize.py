@@ -72,6 +72,9 @@ def quantize(
     fast: Annotated[
         bool, typer.Option("--fast", help="With --size: a rougher result, in seconds.")
     ] = False,
+    device: Annotated[
+        str | None, _option("cpu|cuda", "Where to run the model for calibration and the fit.")
+    ] = None,
     budget: Annotated[
         float | None,
         _option("BITS", "Adaptive: the most bits a weight, 1.25 to 8.5. The default is 4.25."),
@@ -146,6 +149,7 @@ def quantize(
         recipe=None if ptq is None else get_recipe(ptq),
         size=size,
         fast=fast,
+        device=device,
         calibration=calibration,
         only=only,
         skip=skip,

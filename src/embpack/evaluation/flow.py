@@ -1,9 +1,12 @@
 """`evaluate`: every method asked for, on one model and its reference."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from contextlib import nullcontext
+from dataclasses import dataclass, fields, replace
 from os import PathLike
 from typing import Any
+
+from torch import nn
 
 from embpack.errors import InputError, InputTypeError, option
 from embpack.evaluation.gates import Gates
@@ -14,6 +17,8 @@ from embpack.evaluation.runners import LogitsRunner, Subject, VectorRunner
 from embpack.evaluation.subjects import Model, narrowed, open_subjects
 from embpack.evaluation.vocabularies import kept_tokens
 from embpack.integrations.kinds.encoder import no_tokenizer
+from embpack.model.placing import is_widened
+from embpack.model.running import running
 from embpack.nn.swap import packed_tables
 from embpack.progress import Lines, Listener, listening, note, status
 
@@ -74,9 +79,12 @@ def evaluate(
 def summarize(model: Model, reference: Model, *, tokenizer: Any = None) -> Results:
     """The few quick figures to show after quantizing, on text that no calibration uses."""
     options = Options(max_new_tokens=SUMMARY_TOKENS)
+    large = reference if isinstance(reference, nn.Module) and not is_widened(reference) else None
+    if large is not None:  # a float32 copy would take twice its memory again
+        options = replace(options, dtype=next(large.parameters()).dtype)
     subject, other = open_subjects(model, reference, tokenizer, options)
     methods = map(get_method, subject.compared_by)
-    with listening(Listener()):
+    with listening(Listener()), nullcontext() if large is None else running(large):
         return {
             m.name: _measure(m, subject, None if m.name == "prompt" else other, options)
             for m in methods

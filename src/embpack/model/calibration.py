@@ -60,7 +60,8 @@ class Calibration:
             if not x.is_floating_point():
                 weight.usage.add_ids(self.padding.drop(x))
         elif weight.wants_inputs and x.shape[-1] == weight.shape[1]:
-            weight.usage.add_inputs(self.padding.drop(x))
+            rows = self.padding.drop(x).reshape(-1, x.shape[-1])
+            weight.usage.add_inputs(rows if weight.in_turn else weight.holder.without_held(rows))
             if weight.in_turn:
                 self._tokens[weight] += x.shape[:-1].numel()
         return output

@@ -1,72 +1,114 @@
 """A Linear's calibration inputs, and the weight that best undoes the errors made before it."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from embpack.errors import InputError
+from embpack.model.heldout import HeldOut, held_rows
 
 # A transformer's first token is hundreds of times larger than the rest. Capped at these multiples
 # of the median, it is still kept well but no longer outweighs them all.
 _INPUT_CAP, _DRIFT_CAP = 2.0, 3.0
 _RIDGE = 0.03  # of the unit diagonal
 _TINY = 1e-30
+_CHUNK_ROWS = 1024
+_MOST_CORRECTED = 1 << 27  # weights; a large vocabulary's head would need gigabytes
+_MOST_EIGH_WIDTH = 2048  # past this, an eigendecomposition takes longer than all the rest
 
 
-def as_rows(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors]).float()
+class Rows:
+    """Tensors that read as one float32 matrix, which is never made whole."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._pieces = [tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors]
+        self._starts = [0, *accumulate(map(len, self._pieces))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, span: slice) -> Tensor:
+        first, last = (bisect_right(self._starts, end) for end in (span.start, span.stop - 1))
+        pieces = zip(self._pieces[first - 1 : last], self._starts[first - 1 :], strict=False)
+        return torch.cat([x[max(span.start - at, 0) : span.stop - at] for x, at in pieces]).float()
 
 
-def _caps(rows: Tensor, multiple: float) -> Tensor:
+def _spans(start: int, stop: int) -> Iterator[slice]:
+    return (slice(at, min(at + _CHUNK_ROWS, stop)) for at in range(start, stop, _CHUNK_ROWS))
+
+
+def _caps(norms: Tensor, multiple: float) -> Tensor:
     """Factors of at most 1 that bring each row's norm within a multiple of the median."""
-    norms = rows.norm(dim=1, keepdim=True)
-    return (multiple * norms[norms > 0].median() / norms).nan_to_num(1.0).clamp(max=1)
+    return (multiple * norms[norms > 0].median() / norms).nan_to_num(1.0).clamp(max=1)[:, None]
 
 
 class LayerInputs:
     """`seen` comes through the quantized layers before this one, `exact` through the float ones.
 
-    Linears that share an input share one of these.
+    Linears that share an input share one of these. `weights` say how much each input matters.
+    A few inputs take no part in the fit, and judge it instead.
     """
 
-    def __init__(
-        self, seen: Sequence[Tensor], exact: Sequence[Tensor], weights: Tensor | None = None
-    ) -> None:
-        self._rows = as_rows(seen)
-        self._drift = as_rows(exact).sub_(self._rows) if exact else None
-        self._input_correction: Tensor | None = None
-        self._token_weights, self._tokens = _caps(self._rows, _INPUT_CAP), float(len(self._rows))
-        if weights is not None and weights.any():
-            weights = weights.to(self._rows.device) / weights.mean()
-            self._token_weights = weights.sqrt()[:, None]
-            self._tokens /= float(weights.square().mean())
-        self._rows *= self._token_weights
-        self._moment = self._rows.T @ self._rows / len(self._rows)
-        if not self._moment.isfinite().all():
+    def __init__(self, seen: Rows, exact: Rows, weights: Tensor | None = None) -> None:
+        self._seen, self._exact, count = seen, exact, len(seen)
+        norms = torch.cat([seen[span].norm(dim=1) for span in _spans(0, count)])
+        if not norms.isfinite().all():
             raise InputError("its calibration inputs hold NaN or infinity")
+        self._held = held_rows(count).to(norms.device)
+        self._count = self._tokens = count - float(self._held.sum())
+        self._factors = _caps(norms, _INPUT_CAP)
+        if weights is not None and weights.any():
+            weights = weights.to(norms.device) / weights.mean()
+            self._factors = weights.sqrt()[:, None]
+            self._tokens /= float(weights.square().mean())
+        self._fitting = self._factors * ~self._held[:, None]
+        width = seen[slice(0, 1)].shape[1]
+        self._moment = norms.new_zeros(width, width)
+        for span in _spans(0, count):
+            rows = seen[span].mul_(self._fitting[span])
+            self._moment.addmm_(rows.T, rows, alpha=1 / self._count)
+        self._input_correction: Tensor | None = None
 
     @property
     def moment(self) -> Tensor:
         """The mean of `x x^T`, drawn towards its diagonal as far as the tokens are few."""
-        tokens, width = self._tokens, self._rows.shape[1]
-        moment = self._moment.double()
-        return moment.lerp(moment.diag().diag(), width / (width + 2 * tokens))
+        moment = self._moment * (1 - len(self._moment) / (len(self._moment) + 2 * self._tokens))
+        moment.diagonal().copy_(self._moment.diagonal())
+        return moment
 
-    def corrected(self, weight: Tensor, stream_drift: Tensor | None) -> Tensor:
+    def held_out(self, stream: tuple[Rows, Rows] | None) -> HeldOut:
+        def picked(rows: Rows) -> Tensor:
+            pieces = (rows[span][self._held[span]] for span in _spans(0, len(rows)))
+            return torch.cat(list(pieces)) * self._factors[self._held]
+
+        seen = picked(self._seen)
+        drift = picked(self._exact) - seen if len(self._exact) else None
+        return HeldOut(
+            seen, drift, None if stream is None else picked(stream[1]) - picked(stream[0])
+        )
+
+    def corrected(self, weight: Tensor, stream: tuple[Rows, Rows] | None) -> Tensor:
         """The weight that maps `seen` closest to the float layer's output.
 
-        `stream_drift` is the error so far of the residual stream that the output will join, which
-        the layer then also tries to cancel.
+        `stream` is the residual stream that the output will join, as seen and exact. The layer
+        then also tries to cancel its error so far.
         """
-        weight = weight.float()
-        if self._drift is None or len(self._rows) < 2:
+        if not len(self._exact) or self._count < 2 or weight.numel() > _MOST_CORRECTED:
             return weight
-        if stream_drift is None:
+        ours, spans = weight.to(self._moment), list(_spans(0, len(self._seen)))
+        drifts = (self._exact[span].sub_(self._seen[span]) for span in spans)
+        if stream is None and 2 * len(ours) > ours.shape[1]:
             if self._input_correction is None:
-                self._input_correction = self._predict(self._drift)
-            return weight + weight @ self._input_correction.T
-        return weight + self._predict(stream_drift.addmm(self._drift, weight.T)).T
+                self._input_correction = self._predict(torch.cat(list(drifts)))
+            return ours.addmm(ours, self._input_correction.T).to(weight.device)
+        errors = torch.cat([drift @ ours.T for drift in drifts])
+        if stream is not None:
+            for span in spans:
+                errors[span] += stream[1][span].sub_(stream[0][span])
+        return (ours + self._predict(errors).T).to(weight.device)
 
     def _predict(self, errors: Tensor) -> Tensor:
         """Coefficients `[inputs, outputs]` that predict `errors` from the inputs.
@@ -74,16 +116,37 @@ class LayerInputs:
         Plain least squares would mostly learn noise, and add it at every layer. So each principal
         direction counts only as far as the two halves of the tokens agree on it.
         """
-        errors = errors * self._token_weights
-        errors *= _caps(errors, _DRIFT_CAP)
+        errors *= self._fitting
+        errors *= _caps(errors.norm(dim=1), _DRIFT_CAP)
+        middle, halves = len(errors) // 2, errors.new_zeros(2, len(self._moment), errors.shape[1])
+        for half, ends in zip(halves, ((0, middle), (middle, len(errors))), strict=True):
+            for span in _spans(*ends):
+                rows = self._seen[span].mul_(self._fitting[span])
+                half.addmm_(rows.T, errors[span], alpha=2 / self._count)
         spread = self._moment.diag().sqrt()
-        spread = spread.where(spread > 0, 1)
-        energies, directions = torch.linalg.eigh(self._moment / spread / spread[:, None])
-        directions = directions / spread[:, None]
-        first, second = (
-            directions.T @ (x.T @ e) / len(x)
-            for x, e in zip(self._rows.chunk(2), errors.chunk(2), strict=True)
+        spread = spread.where(spread > 0, 1)[:, None]
+        moment, precision = (
+            (self._moment / spread).div_(spread.T),
+            1 / (errors.square().mean(0) + _TINY),
         )
-        mean, precision = (first + second) / 2, 1 / (errors.square().mean(0) + _TINY)
-        trust = ((first * second) @ precision / (mean.square() @ precision + _TINY)).clamp(0, 1)
-        return directions @ (mean * (trust / (energies.clamp(min=0) + _RIDGE))[:, None])
+        halves /= spread
+        if len(moment) <= _MOST_EIGH_WIDTH:
+            energies, directions = torch.linalg.eigh(moment)
+            agreed = _agreed(directions.T @ halves, precision)
+            return directions @ (agreed / (energies.clamp(min=0) + _RIDGE)[:, None]) / spread
+        moment.diagonal().add_(_RIDGE)
+        lower = torch.linalg.cholesky(moment)
+        del moment
+        whitened = [torch.linalg.solve_triangular(lower, half, upper=False) for half in halves]
+        return (
+            torch.linalg.solve_triangular(lower.T, _agreed(whitened, precision), upper=True)
+            / spread
+        )
+
+
+def _agreed(halves: Iterable[Tensor], precision: Tensor) -> Tensor:
+    """The mean of two estimates, with each row shrunk as far as they disagree on it."""
+    first, second = halves
+    mean = (first + second) / 2
+    trust = (first * second) @ precision / (mean.square() @ precision + _TINY)
+    return mean * trust.clamp(0, 1)[:, None]

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from embpack import progress
 from embpack.errors import naming
-from embpack.model.drift import LayerInputs, as_rows
+from embpack.model.drift import LayerInputs, Rows
 from embpack.model.folding import Folding
+from embpack.model.heldout import HeldOut
 from embpack.model.intercept import Call
 from embpack.model.kind import Kind
 from embpack.model.replay import Arrival, Stop, replay
@@ -35,12 +36,13 @@ def _token_weights(stop: Stop) -> Tensor | None:
     return torch.cat(weights) if list(map(len, weights)) == counts else None
 
 
-def _stream_drift(stop: Stop) -> Tensor | None:
+def _stream(stop: Stop) -> tuple[Rows, Rows] | None:
+    """The residual stream that the output will join, as seen and exact."""
     exact, seen = (
         [each.padding.drop(each.stream) for each in arrivals if each.stream is not None]
         for arrivals in (stop.exact, stop.seen)
     )
-    return as_rows(exact).sub_(as_rows(seen)) if len(exact) == len(stop.seen) else None
+    return (Rows(seen), Rows(exact)) if len(exact) == len(stop.seen) else None
 
 
 class Fitter:
@@ -78,15 +80,16 @@ class Fitter:
             if weight.is_table:
                 progress.note(f"Fitting {weight.name} ({weight.shape[0]:,} x {weight.shape[1]:,})")
             with naming(weight.name):
-                self._fit(weight, None, None)
+                self._fit(weight, None, None, weight.holder.held_out())
 
     def _fit_in_turn(self, stop: Stop) -> None:
         weight, seen, _ = stop
         if seen[0].x.shape[-1] != weight.shape[1] or not any(map(Tensor.numel, _inputs(seen))):
             return self._fit_alone(weight)
         with naming(weight.name), torch.autocast(weight.matrix.device.type, enabled=False):
-            inputs = self._inputs_of(stop)
-            self._fit(weight, inputs.moment, inputs.corrected(weight.matrix, _stream_drift(stop)))
+            inputs, stream = self._inputs_of(stop), _stream(stop)
+            goal = inputs.corrected(weight.matrix, stream)
+            self._fit(weight, inputs.moment.to(goal.device), goal, inputs.held_out(stream))
 
     def _inputs_of(self, stop: Stop) -> LayerInputs:
         """The last Linear's, if it was given the very same tensors."""
@@ -94,16 +97,19 @@ class Fitter:
         if self._inputs is None or list(map(id, sources)) != list(map(id, self._sources)):
             self._inputs, self._sources = None, sources  # frees the old before building the new
             self._inputs = LayerInputs(
-                _inputs(stop.seen), _inputs(stop.exact), _token_weights(stop)
+                Rows(_inputs(stop.seen)), Rows(_inputs(stop.exact)), _token_weights(stop)
             )
         return self._inputs
 
-    def _fit(self, weight: WeightFit, moment: Tensor | None, goal: Tensor | None) -> None:
-        statistics = weight.statistics(self._kind.with_prior)
-        if (moment := statistics.moment if moment is None else moment) is not None:
+    def _fit(
+        self, weight: WeightFit, moment: Tensor | None, goal: Tensor | None, held: HeldOut | None
+    ) -> None:
+        statistics = weight.statistics(self._kind.with_prior, moment)
+        if (moment := statistics.moment) is not None:
+            moment = moment.to(weight.matrix.device)
             self.folding.balance(weight, moment)
             if (scales := weight.column_scales) is not None:
-                moment = moment / scales / scales[:, None]
-        weight.fit(replace(statistics, moment=moment), goal)
+                moment = (moment / scales).div_(scales[:, None])
+        weight.fit(replace(statistics, moment=moment), goal, held)
         done = sum(weight.is_fitted for weight in self._weights)
         progress.advance(FITTING, done, len(self._weights))

@@ -1,6 +1,6 @@
 """Moves a fold's scales into a model, and finds them again in a converted one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,15 +37,17 @@ class Folding:
         self._scales[fold] = scales
 
     @torch.no_grad()
-    def apply(self) -> None:
+    def apply(self, twins: Mapping[nn.Module, nn.Module] | None = None) -> None:
         """Divide the producers' float parameters. A Linear's table is divided already.
 
         The Parameters are replaced, since a float copy of the model may share their memory.
+        With `twins`, the modules of such a copy are changed instead.
         """
         for fold, scales in self._scales.items():
-            for name, old in list(fold.producer.named_parameters(recurse=False)):
+            producer = fold.producer if twins is None else twins[fold.producer]
+            for name, old in list(producer.named_parameters(recurse=False)):
                 new = (old / scales.to(old.device)).to(old.dtype)
-                setattr(fold.producer, name, nn.Parameter(new, old.requires_grad))
+                setattr(producer, name, nn.Parameter(new, old.requires_grad))
 
     def _can_take(self, fold: Fold) -> bool:
         consumers = [self._own_packed(module) for module in fold.consumers]

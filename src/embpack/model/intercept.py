@@ -36,6 +36,12 @@ class Call(NamedTuple):
             return None
         return Call(self.module, *tree_map_only(Tensor, lambda x: x.detach().clone(), arguments))
 
+    def to(self, device: torch.device | None) -> "Call":
+        if device is None:
+            return self
+        arguments = tree_map_only(UserDict, dict, (self.args, self.kwargs))
+        return Call(self.module, *tree_map_only(Tensor, lambda x: x.to(device), arguments))
+
     def run(self) -> Any:
         """Call the module, and stay fit to do so again."""
         module, args, kwargs = self.copy() or self

@@ -1,8 +1,9 @@
 """The steps of quantizing one model, in order."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,10 +16,11 @@ from embpack.model.calibration import Calibration
 from embpack.model.fitting import Fitter
 from embpack.model.intercept import Call, intercepting
 from embpack.model.kind import Kind, Sampling
+from embpack.model.placing import in_float32, on_device
 from embpack.model.planning import Plan
 from embpack.model.report import Report, model_bytes
 from embpack.model.request import Request
-from embpack.model.running import in_float32, running
+from embpack.model.running import running
 from embpack.nn.swap import swap_tables
 from embpack.tables import Table
 
@@ -30,6 +32,14 @@ FOR_FAST = Sampling(count=32, length=24, chat_share=1 / 8)
 _SMALL_ROWS = 8192
 
 _REPORTS: WeakKeyDictionary[nn.Module, Report] = WeakKeyDictionary()
+
+
+class Attempt(NamedTuple):
+    """One fit of several, among which a search chooses."""
+
+    weights: list[dict[str, Any]]
+    fitter: Fitter
+    limit: int
 
 
 class Quantization:
@@ -61,7 +71,13 @@ class Quantization:
                 )
             return
         cast = in_float32(self.model) if self.request.in_float32 else nullcontext()
-        with torch.inference_mode(False), cast, running(self.model), self.kind.undisturbed():
+        with (
+            torch.inference_mode(False),
+            cast,
+            self._placed(),
+            running(self.model),
+            self.kind.undisturbed(),
+        ):
             if has_data:  # first, so that bad data is refused before the long part
                 self._run_given()
             if self.calibrates_layers:
@@ -69,6 +85,12 @@ class Quantization:
                 self._run_samples(replace(sampling, count=sampling.count // (1 + has_data)))
             else:
                 self._watch_sampling()
+
+    def _placed(self) -> AbstractContextManager[None]:
+        if self.request.device is None:
+            return nullcontext()
+        layers = [w.modules[0]._parameters["weight"] for w in self.weights if not w.looked_up]
+        return on_device(self.model, self.request.device, layers)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -94,7 +116,7 @@ class Quantization:
 
     def _watch(self, calls: Iterable[Call]) -> None:
         with self.watching():
-            for call in calls:
+            for call in (call.to(self.request.device) for call in calls):
                 if self.budget is None:
                     call.run()
                 else:
@@ -123,8 +145,33 @@ class Quantization:
         with self.kind.undisturbed(), torch.inference_mode(False), torch.no_grad():
             if self.budget is not None:
                 self.budget.allot()
-            self._fitter.fit_all([] if self.request.fast else self.calibration.recorder.calls())
-        self.calibration.recorder.clear()
+            with self._placed():
+                self._fitter.fit_all([] if self.request.fast else self.calibration.recorder.calls())
+        for weight in self.weights:
+            weight.move_home()
+
+    def try_fit(self) -> Attempt:
+        """Fit afresh, with the weights' settings or the budget's limit as they are now."""
+        for weight in self.weights:
+            weight.forget_fit()
+        self._fitter = Fitter(self.kind, self.weights)
+        self.fit()
+        states = [dict(vars(weight)) for weight in self.weights]
+        return Attempt(states, self._fitter, self.budget.limit if self.budget else 0)
+
+    def resume(self, attempt: Attempt) -> None:
+        self._fitter = attempt.fitter
+        for weight, state in zip(self.weights, attempt.weights, strict=True):
+            vars(weight).update(state)
+        if self.budget is not None:
+            self.budget.limit = attempt.limit
+
+    def fill(self, copy: nn.Module, dtype: torch.dtype) -> None:
+        """Make a float copy of the model what the model itself would be after `swap`."""
+        swap_tables(copy, {name: table.to(dtype) for name, table in self.tables().items()})
+        self._fitter.folding.apply(
+            {m: copy.get_submodule(n) for n, m in self.model.named_modules()}
+        )
 
     def tables(self) -> dict[str, Table]:
         """The fitted tables, by the name of each module."""
@@ -139,6 +186,7 @@ class Quantization:
         swap_tables(self.model, self.tables())
         self._fitter.folding.apply()
         self.kind.adopt_tables()
+        self.calibration.recorder.clear()
         report = Report(
             tables=entries,
             size=size,

@@ -4,17 +4,18 @@ Each call is the model's own forward, run as a coroutine. So any architecture is
 pass, and only the activations at the present layer are alive.
 """
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from embpack.model.intercept import Call, Forward, Intercept, intercepting
 from embpack.model.padding import Padding
-from embpack.model.weights import WeightFit
+from embpack.model.weights import WeightFit, showing
 
 
 class Arrival(NamedTuple):
@@ -54,8 +55,10 @@ def replay(
     """
     runs = [_Run(call, exact) for exact in (False, True)[: 1 + with_exact] for call in calls]
     order = {weight: index for index, weight in enumerate(weights)}
+    # All the calls pass through one Linear before the next, so each is decoded about once.
+    decoded = lru_cache(maxsize=1)(lambda weight, device: weight.dequantized().to(device))
     intercepts = [Intercept(module, _note_stream) for module in set(streams.values())] + [
-        Intercept(module, partial(_serve, weight, streams.get(module)))
+        Intercept(module, partial(_serve, weight, streams.get(module), decoded))
         for weight in weights
         for module in weight.modules
     ]
@@ -80,7 +83,13 @@ def _note_stream(call: Call, forward: Forward) -> Any:
     return forward(*call.args, **call.kwargs)
 
 
-def _serve(weight: WeightFit, stream: nn.Module | None, call: Call, forward: Forward) -> Any:
+def _serve(
+    weight: WeightFit,
+    stream: nn.Module | None,
+    decoded: Callable[[WeightFit, torch.device], Tensor],
+    call: Call,
+    forward: Forward,
+) -> Any:
     run: Any = getcurrent()
     if weight.awaits_turn:
         joins = run.stream is not None and run.stream[0] is stream
@@ -90,7 +99,9 @@ def _serve(weight: WeightFit, stream: nn.Module | None, call: Call, forward: For
         run.waits_at = run.arrival = None
     if run.exact or weight.table is None:
         return forward(*call.args, **call.kwargs)
-    return weight.run(call, forward, weight.table)
+    shown = weight.table if weight.looked_up else decoded(weight, call.input.device)
+    with showing(call.module, shown):
+        return forward(*call.args, **call.kwargs)
 
 
 def _stop(weight: WeightFit, runs: list[_Run]) -> Stop:

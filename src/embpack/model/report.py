@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -44,6 +44,7 @@ class QuantizedEntry:
     bytes_before: int
     bytes_after: int
     notes: tuple[str, ...] = ()
+    lost_to_rounding: bool = False  # its calibrated fit did, on held-out inputs, and was dropped
 
     @property
     def bits_per_weight(self) -> float:
@@ -88,7 +89,8 @@ class SizeEntry:
         return line + unused * (self.used < 0.99 * self.limit)
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Part:
     """The matrices that have one name but for their layers' numbers."""
 
     name: str
@@ -155,6 +157,10 @@ class Report:
         for fmt, alike in _grouped(layers, lambda entry: str(entry.format)).items():
             before, after = sum(e.bytes_before for e in alike), sum(e.bytes_after for e in alike)
             lines.append(f"{len(alike)} Linear layers: {_change(before, after)} ({fmt})")
+        if plain := [entry.names[0] for entry in self.tables if entry.lost_to_rounding]:
+            more = f" and {len(plain) - _MOST_LISTED} more" * (len(plain) > _MOST_LISTED)
+            named = ", ".join(plain[:_MOST_LISTED]) + more
+            lines.append(f"Rounded plainly, which beat calibration on held-out inputs: {named}")
         if self.recipe:
             lines.append(f"Activations: {f'{n} quantized' if (n := self.activations) else 'float'}")
         return "\n".join([*lines, f"Model: {_change(self.bytes_before, self.bytes_after)}"])

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from embpack.errors import InputError, InputTypeError, option
 from embpack.formats.packed import check_count
 from embpack.model.budget.size import Size
+from embpack.model.placing import checked_device
 from embpack.quantizers import Settings
 
 Counts = Tensor | Sequence[float]
@@ -34,11 +36,14 @@ class Request:
     fit_tokens: int = DEFAULT_FIT_TOKENS
     size: Size | None = None
     fast: bool = False
+    device: torch.device | None = None
     even_codes: bool = False  # asked for by name; with a size the default is "trellis"
     in_float32: bool = False  # whatever type the model is stored in
 
     def __post_init__(self) -> None:
         check_count("fit_tokens", self.fit_tokens, 1, 2**31)
+        if self.device is not None:
+            object.__setattr__(self, "device", checked_device(self.device))
         if self.size is not None:
             object.__setattr__(self, "size", Size.parse(self.size))
         elif self.fast:

@@ -39,7 +39,7 @@ class Usage:
             x = x.to("cpu", torch.float64)
             self._products = _sum(self._products, x.T @ x)
         else:
-            self._products = _sum(self._products, x.float().square().sum(0))
+            self._products = _sum(self._products, x.float().square().sum(0).cpu())
         self.inputs += len(x)
 
     def add_ids(self, ids: Tensor) -> None:
@@ -53,9 +53,9 @@ class Usage:
     def add_predicted(self, shares: Tensor) -> None:
         self._predicted = _sum(self._predicted, shares)
 
-    def statistics(self) -> Statistics:
+    def statistics(self, *, with_moment: bool = True) -> Statistics:
         moment = None
-        if self._products is not None and self.inputs:
+        if with_moment and self._products is not None and self.inputs:
             mean = (self._products / self.inputs).double()
             moment = mean if self._whole_moment else mean.diag()
         predicted = Statistics(moment=moment, importance=self._predicted)

@@ -12,6 +12,7 @@ from embpack.errors import InputError
 from embpack.formats import AdaptiveFormat, Format, dtype_name
 from embpack.formats.packing import pack_rows, unpack_rows
 from embpack.model.finding import SharedWeight
+from embpack.model.heldout import HeldOut, Holder
 from embpack.model.intercept import Call, Forward
 from embpack.model.report import QuantizedEntry
 from embpack.model.usage import Usage
@@ -20,6 +21,7 @@ from embpack.nn.activations import map_input
 from embpack.nn.conversion import is_transposed_linear
 from embpack.quantizers import Settings, Statistics, fit
 from embpack.quantizers.allocation import BudgetError
+from embpack.quantizers.api import round_like
 from embpack.quantizers.statistics import blend
 from embpack.tables import PackedTable, Table
 from embpack.torch_internals import own_parameters
@@ -74,6 +76,7 @@ class WeightFit:
         self.column_scales: Tensor | None = None
         self.row_scales: Tensor | None = None
         self.table: Table | None = None
+        self.holder, self.lost_to_rounding = Holder(), False
         self.moment: Tensor | None = None
         self.token_weights: dict[int, tuple[Call, Tensor]] = {}
         self.encoder: Callable[[Tensor, Statistics], Table] | None = None
@@ -119,22 +122,73 @@ class WeightFit:
         self.given, self.usage = self.usage, self._new_usage()
 
     def statistics(
-        self, prior: Callable[[nn.Module, Statistics], Statistics] | None = None
+        self,
+        prior: Callable[[nn.Module, Statistics], Statistics] | None = None,
+        moment: Tensor | None = None,
     ) -> Statistics:
-        own = replace(self.usage.statistics(), looked_up=self.looked_up)
+        """What calibration saw, but for a `moment` that is known better."""
+        moment = self.moment if moment is None else moment
+        own, given = (u.statistics(with_moment=moment is None) for u in (self.usage, self.given))
+        own = replace(own, looked_up=self.looked_up)
         if prior is not None and self.settings.wants_adaptive:
             own = prior(self.modules[0], own)
-        both = blend(own, self.given.statistics())
-        both = both if self.moment is None else replace(both, moment=self.moment)
+        both = blend(own, given)
+        both = both if moment is None else replace(both, moment=moment)
         return both if self.importance is None else replace(both, importance=self.importance)
 
-    def fit(self, statistics: Statistics, goal: Tensor | None = None) -> None:
-        """Pick the codes: for `goal` if given, a corrected weight, else for the weight itself."""
+    def fit(
+        self, statistics: Statistics, goal: Tensor | None = None, held: HeldOut | None = None
+    ) -> None:
+        """Pick the codes: for `goal` if given, a corrected weight, else for the weight itself.
+
+        If plain rounding does better on the `held` inputs, that is kept instead.
+        """
         goal = self.matrix if goal is None else goal
-        goal = goal if self.column_scales is None else goal * self.column_scales
-        goal = goal if self.row_scales is None else goal / self.row_scales[:, None]
-        table = self._encode(goal, statistics)
-        self._keep(table if goal.dtype == self.matrix.dtype else table.to(self.matrix.dtype))
+        table = self._encode(self._in_table_units(goal), statistics).to(self.matrix.dtype)
+        is_guarded = self.multiplied and self.settings.method is None
+        self.lost_to_rounding = is_guarded and held is not None and self._loses(table, held)
+        self._keep(self._rounded_like(table, slice(None)) if self.lost_to_rounding else table)
+
+    def _loses(self, table: Table, held: HeldOut) -> bool:
+        span = held.judged_rows(table.rows)
+        ours = table.lookup(
+            torch.arange(table.rows, device=table.device)[span], dtype=torch.float32
+        )
+        plain = self._rounded_like(table, span).dequantize(torch.float32)
+        errors = [
+            held.error(span, self.matrix[span], self._in_float_units(rows, span))
+            for rows in (ours, plain)
+        ]
+        return not errors[0] <= errors[1]
+
+    def _rounded_like(self, table: Table, span: slice) -> Table:
+        rows = self._in_table_units(self.matrix[span], span)
+        return round_like(table, rows, span, signed_scales=self.settings.signed_scales)
+
+    def _in_table_units(self, rows: Tensor, span: slice = slice(None)) -> Tensor:
+        rows = rows if self.column_scales is None else rows * self.column_scales
+        return rows if self.row_scales is None else rows / self.row_scales[span, None]
+
+    def _in_float_units(self, rows: Tensor, span: slice = slice(None)) -> Tensor:
+        rows = rows if self.column_scales is None else rows / self.column_scales
+        return rows if self.row_scales is None else rows * self.row_scales[span, None]
+
+    def dequantized(self) -> Tensor:
+        """What the fitted table stands for, as the float model would hold it."""
+        assert self.table is not None
+        return self._in_float_units(self.table.dequantize(torch.float32)).to(self.matrix.dtype)
+
+    def forget_fit(self) -> None:
+        self.table = self.column_scales = self.row_scales = None
+
+    def move_home(self) -> None:
+        """Follow the float weight, back from the device that it was fitted on."""
+        device = self.matrix.device
+        self.table = self.table and self.table.to(device)
+        self.column_scales, self.row_scales = (
+            None if each is None else each.to(device)
+            for each in (self.column_scales, self.row_scales)
+        )
 
     def _encode(self, goal: Tensor, statistics: Statistics) -> Table:
         if self.encoder is not None:
@@ -201,6 +255,7 @@ class WeightFit:
             bytes_before=self._float_bytes,
             bytes_after=table.nbytes,
             notes=(*notes, *_scale_notes(table, settings)),
+            lost_to_rounding=self.lost_to_rounding,
         )
 
 
@@ -211,9 +266,13 @@ def float_parameter(module: nn.Module) -> Tensor:
 
 
 @contextmanager
-def showing(module: nn.Module, table: Table, bias: Tensor | None = None) -> Iterator[None]:
-    """Let `module.weight` read as the table, as it will after the swap."""
-    shown: dict[str, Any] = {"weight": PackedWeight(table, is_transposed_linear(module))}
+def showing(module: nn.Module, table: Table | Tensor, bias: Tensor | None = None) -> Iterator[None]:
+    """Let `module.weight` read as the table, as it will after the swap, or as a float matrix."""
+    transposed, shown = is_transposed_linear(module), dict[str, Any]()
+    if isinstance(table, Table):
+        shown["weight"] = PackedWeight(table, transposed)
+    else:
+        shown["weight"] = table.T if transposed else table
     shown |= {} if bias is None else {"bias": bias}
     attributes = vars(module)  # an entry here hides the Parameter of the same name
     earlier = {name: attributes[name] for name in shown.keys() & attributes.keys()}

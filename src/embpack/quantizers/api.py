@@ -1,6 +1,7 @@
 """`quantize`: from settings to the quantizer that serves them."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -8,12 +9,13 @@ from torch import Tensor
 from embpack.errors import InputError
 from embpack.formats import Codes, Grid, GroupSize
 from embpack.quantizers.adaptive import fit_adaptive
+from embpack.quantizers.coding import Coder
 from embpack.quantizers.feedback import encode_calibrated
-from embpack.quantizers.ranges import fit_ranges
+from embpack.quantizers.ranges import encode_rows, fit_ranges
 from embpack.quantizers.settings import Method, Settings
 from embpack.quantizers.statistics import Statistics, checked_importance
 from embpack.quantizers.survey import check_matrix, survey
-from embpack.tables import AdaptiveTable, PackedTable
+from embpack.tables import AdaptiveTable, PackedTable, Table
 
 
 def _pruned(weight: Tensor, importance: Tensor) -> Tensor:
@@ -43,6 +45,19 @@ def fit(
     else:
         data, fmt = fit_ranges(weight, settings)
     return PackedTable(data.to(weight.device), fmt, dtype=dtype)
+
+
+def round_like(table: Table, rows: Tensor, span: slice, *, signed_scales: bool) -> Table:
+    """The float `rows` for `table[span]`, with the same widths, and rounded with no calibration."""
+    plain: Table
+    if isinstance(table, AdaptiveTable):
+        on_cpu, fmt = table.to("cpu"), table.format
+        coder = Coder(on_cpu.transform, codes=fmt.codes, lean=fmt.lean)
+        plain = coder.table(rows, on_cpu.locate()[0][span], scale_dtype=fmt.scale_dtype)
+    else:
+        packed = cast(PackedTable, table).format
+        plain = PackedTable(encode_rows(rows, packed, signed_scales=signed_scales), packed)
+    return plain.to(table.device, table.dtype)
 
 
 def quantize(

@@ -25,7 +25,7 @@ ROW_ERROR = {
 _EVEN_SPREAD = 1.08
 # Rotation makes rows nearly Gaussian, but a wide tier must not clip the exceptions.
 _LEAST_COVER = {5: 0.8, 6: 0.9, 8: 1.0}
-_PROBES = 64
+_PROBES, _PROJECTED = 64, 256
 
 
 class Coder:
@@ -51,12 +51,15 @@ class Coder:
         self._echo = 0.0
         if metric is None:
             return
-        metric = self.transform.project(self.transform.project(metric.to("cpu", torch.float64)).T)
+        for _ in range(2):
+            metric = torch.cat(
+                [self.transform.project(rows) for rows in metric.T.split(_PROJECTED)]
+            )
         if codes == "even":  # a path runs in the stored order
             self._order = metric.diagonal().argsort(descending=True, stable=True)
             metric = metric[self._order][:, self._order]
         upper, pivots = factor_metric(metric)
-        self._metric = (metric / pivots.mean()).float()
+        self._metric = metric.div_(pivots.mean()).float()
         self._carry, self.pivots = upper.T.float().contiguous(), pivots.float()
         self._echo = _echo(self._carry, self.pivots)
 

@@ -13,29 +13,38 @@ from embpack.quantizers.statistics import Statistics
 # The samples are few, and a row that is also looked up feeds all of its error to the model.
 _DAMPING, _LOOKUP_DAMPING = 0.2, 1.0
 _BLOCK = 32
+_MOST_DOUBLE_WIDTH = (
+    4096  # a wider metric is float32, and damped for that: its copies take gigabytes
+)
 
 
 def error_metric(statistics: Statistics, width: int) -> Tensor:
-    """A positive definite float64 matrix `M`: a row's error `e` costs `e @ M @ e`."""
+    """A positive definite matrix `M`: a row's error `e` costs `e @ M @ e`."""
     if statistics.moment is None or statistics.moment.shape != (width, width):
         raise InputError(f"calibration must give a moment of shape [{width}, {width}]")
     # float64, since GPT-2's largest direction is half a million times its median one.
-    moment = statistics.moment.detach().to("cpu", torch.float64)
+    is_wide = width > _MOST_DOUBLE_WIDTH
+    moment = statistics.moment.detach().to(
+        "cpu", torch.float32 if is_wide else torch.float64, copy=True
+    )
     if not moment.isfinite().all():
         raise InputError("the model gave NaN or infinity during calibration")
-    identity, power = torch.eye(width, dtype=torch.float64), moment.diagonal()
+    power = moment.diagonal()
     if not power.any():
-        return identity
+        return moment.zero_().fill_diagonal_(1)
     # The second term covers the rounding of a moment that was summed in float32.
-    moment = moment + identity * (0.01 * power[power > 0].median()) + torch.diag(1e-4 * power)
+    power += 0.01 * power[power > 0].median() + 1e-4 * power + 1e-6 * power.sum() * is_wide
     typical = torch.linalg.cholesky(moment).diagonal().square().median()
-    return moment / typical + identity * (_LOOKUP_DAMPING if statistics.looked_up else _DAMPING)
+    moment /= typical
+    power += _LOOKUP_DAMPING if statistics.looked_up else _DAMPING
+    return moment
 
 
 def factor_metric(metric: Tensor) -> tuple[Tensor, Tensor]:
     """`upper`, with ones on its diagonal, and `pivots`: `metric == upper * pivots @ upper.T`."""
     upper = torch.linalg.cholesky(metric.flip(0, 1)).flip(0, 1)
-    return upper / upper.diagonal(), upper.diagonal().square()
+    roots = upper.diagonal().clone()
+    return upper.div_(roots), roots.square()
 
 
 class Feedback(NamedTuple):

@@ -10,36 +10,44 @@ from torch import nn
 from embpack.errors import InputError, option
 from embpack.integrations.kinds import kind_of
 from embpack.model import Quantization, Report, Request
+from embpack.model.budget.size import Size
+from embpack.model.pipeline import Attempt
 from embpack.model.runners import InfillRunner, LogitsRunner
 from embpack.model.twins import Caster, twin
-from embpack.nn.swap import swap_tables
 from embpack.progress import Listener, listening, note
 from embpack.quantizers.allocation import BudgetError
 from embpack.quantizers.settings import MOST_BUDGET
 from embpack.sizing.probes import CosineProbe, KlProbe
 from embpack.sizing.samples import UserTexts, language_samples, split_file
 from embpack.sizing.search import Goal, Search, Trial, find_budget
-from embpack.tables import Table
 
 
 def request_for(goal: Goal, request: Request) -> Request:
     """The request with a budget for the search to vary. Refuses one that also sets a size."""
     limits = f"{option('max_kl')} and {option('min_cosine')}"
     if request.recipe is not None:
-        raise InputError(f"{limits} size the tables alone: leave out {option('recipe')}")
-    if request.settings.wants_packed or request.settings.budget is not None:
+        raise InputError(f"{limits} do not go with a recipe: leave out {option('recipe')}")
+    if request.size is not None and not request.size.is_auto:
+        raise InputError(f"{limits} choose the size: give {option('size', 'auto')}")
+    has_width = request.settings.wants_packed or request.settings.budget is not None
+    if has_width and request.size is None:
         sizes = ", ".join(map(option, ("budget", "bits", "group_size", "grid")))
         raise InputError(f"{limits} choose the budget: leave out {sizes}")
     if goal.min_cosine is not None and request.calibration is None:
         raise InputError(
             f"{option('min_cosine')} needs texts to measure on: {option('calibration', 'FILE')}"
         )
+    if request.size is not None:
+        return replace(request, size=Size(is_searched=True))
     return replace(request, settings=replace(request.settings, budget=MOST_BUDGET))
 
 
 def quantize_to_goal(quantization: Quantization, goal: Goal) -> tuple[Report, Search]:
-    """Give the planned tables, in place, about the smallest budget that meets the goal."""
-    request, weights = quantization.request, quantization.weights
+    """Quantize in place, with about the smallest budget that meets the goal.
+
+    It counts the bits a weight of each table, or with a size those of the whole model.
+    """
+    request, weights, whole = quantization.request, quantization.weights, quantization.budget
     texts = UserTexts([], [], [])
     if request.calibration is not None:
         texts = split_file(request.calibration, by_line=goal.min_cosine is not None)
@@ -47,30 +55,35 @@ def quantize_to_goal(quantization: Quantization, goal: Goal) -> tuple[Report, Se
     judge = _Judge(reference, quantization.kind.tokenizer, goal, texts, request.settings.seed)
     quantization.request = replace(request, calibration=texts.calibration or None)
     quantization.calibrate()
-    fitted: dict[float, dict[str, Table]] = {}
+    fitted: dict[float, Attempt] = {}
 
     def attempt(budget: float) -> Trial | None:
         note(f"Trying budget {budget:g}")
-        for weight in weights:
-            weight.settings, weight.table = replace(weight.settings, budget=budget), None
+        if whole is None:
+            for weight in weights:
+                weight.settings = replace(weight.settings, budget=budget)
+        else:
+            whole.limit = int(budget * whole.parameters / 8)
+            if whole.limit < whole.least:
+                return None
         try:
-            with listening(Listener()):
-                quantization.fit()
+            with listening(None if whole else Listener()):
+                fitted[budget] = quantization.try_fit()
         except BudgetError:
             return None
-        fitted[budget] = quantization.tables()
-        loss = judge.loss(fitted[budget], unseen=False)
+        loss = judge.loss(quantization, unseen=False)
         note(f"Budget {budget:g}: {goal.figure} {goal.show(loss)}")
-        return Trial(budget, sum(weight.current_table().nbytes for weight in weights), loss)
+        tables = sum(weight.current_table().nbytes for weight in weights)
+        return Trial(budget, whole.entry().used if whole else tables, loss)
 
     def confirm(budget: float) -> float:
-        loss = judge.loss(fitted[budget], unseen=True)
+        quantization.resume(fitted[budget])
+        loss = judge.loss(quantization, unseen=True)
         note(f"Budget {budget:g}, on unseen samples: {goal.figure} {goal.show(loss)}")
         return loss
 
     search = find_budget(goal, attempt, confirm)
-    for weight in weights:
-        weight.table = fitted[search.chosen.budget][weight.names[0]]
+    quantization.resume(fitted[search.chosen.budget])
     return quantization.swap(), search
 
 
@@ -80,23 +93,23 @@ class _Judge:
     def __init__(
         self, reference: nn.Module, tokenizer: Any, goal: Goal, texts: UserTexts, seed: int
     ):
-        self._candidate = twin(reference)
+        self._model = reference
         self._reference = kind_of(reference, tokenizer).runner()
-        self._runner = kind_of(self._candidate, tokenizer).runner()
         kl, cosine = option("max_kl"), option("min_cosine")
-        if goal.max_kl is not None and not isinstance(self._runner, LogitsRunner | InfillRunner):
+        if goal.max_kl is not None and not isinstance(self._reference, LogitsRunner | InfillRunner):
             raise InputError(f"an encoder has no logits for {kl}: use {cosine}")
-        if goal.min_cosine is not None and isinstance(self._runner, LogitsRunner):
+        if goal.min_cosine is not None and isinstance(self._reference, LogitsRunner):
             raise InputError(f"{cosine} is for an encoder: use {kl} for a language model")
         self._tokenizer, self._goal, self._texts, self._seed = tokenizer, goal, texts, seed
         self._probes: dict[bool, list[KlProbe] | list[CosineProbe]] = {}
 
-    def loss(self, tables: dict[str, Table], *, unseen: bool) -> float:
+    def loss(self, quantization: Quantization, *, unseen: bool) -> float:
         """The worst loss of any kind of text."""
         if unseen not in self._probes:
             self._probes = {unseen: self._new_probes(unseen)}  # one set's logits at a time
-        swap_tables(self._candidate, {name: t.to(torch.float32) for name, t in tables.items()})
-        losses = [probe.loss(self._runner) for probe in self._probes[unseen]]
+        quantization.fill(candidate := twin(self._model), torch.float32)
+        runner = kind_of(candidate, self._tokenizer).runner()
+        losses = [probe.loss(runner) for probe in self._probes[unseen]]
         return math.nan if any(map(math.isnan, losses)) else max(losses)
 
     def _new_probes(self, unseen: bool) -> list[KlProbe] | list[CosineProbe]:

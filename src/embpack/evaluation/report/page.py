@@ -12,7 +12,13 @@ from embpack.errors import InputError, option
 from embpack.evaluation.gates import Verdict
 from embpack.evaluation.report.curve import Plot, Searched
 from embpack.evaluation.report.damage import worst_texts, worst_tokens
-from embpack.evaluation.report.sizes import PARTS, bytes_by_part, embedding_tables, tiers
+from embpack.evaluation.report.sizes import (
+    PARTS,
+    bits_by_part,
+    bytes_by_part,
+    embedding_tables,
+    tiers,
+)
 from embpack.evaluation.wording import Results, describe
 from embpack.sizes import format_bytes
 from embpack.storage import check_output, staged_file
@@ -77,6 +83,7 @@ def write_report(
         plot=search and Plot(search),
         tables=tables,
         tiers=tiers,
+        bits=[] if model is None else bits_by_part(model),
         texts=worst_texts(results),
         hurt=worst_tokens(results, tables, reference, tokenizer),
     )

@@ -6,6 +6,7 @@ from typing import cast
 from torch import nn
 
 from embpack.integrations.transformers.structure import outermost_models, token_tables
+from embpack.model.report import Part, parts_of
 from embpack.nn import QuantizedModule, module_kind
 from embpack.nn.swap import packed_tables
 from embpack.tables import AdaptiveTable, PackedTable, Table
@@ -34,6 +35,12 @@ def bytes_by_part(model: nn.Module) -> list[int]:
                 seen.add(tensor.data_ptr())
                 sizes[part] += tensor.nbytes
     return sizes
+
+
+def bits_by_part(model: nn.Module) -> list[Part]:
+    return parts_of(
+        (names[0], t.shape.numel(), t.nbytes) for names, t in packed_tables(model).items()
+    )
 
 
 def embedding_tables(model: nn.Module) -> dict[tuple[str, ...], Table]:

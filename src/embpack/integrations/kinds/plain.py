@@ -25,7 +25,12 @@ from embpack.quantizers import Statistics
 from embpack.texts import FilePath
 
 _LOGITS = ("logits", "start_logits", "end_logits")
-_VECTORS = ("sentence_embedding", "last_hidden_state")
+_VECTORS = (  # the first of these groups that an output has
+    ("scores",),
+    ("sentence_embedding",),
+    ("text_embeds", "image_embeds"),
+    ("token_embeddings", "last_hidden_state"),
+)
 
 
 class PlainModule(Kind):
@@ -117,8 +122,8 @@ class PlainModule(Kind):
         named = output if isinstance(output, Mapping) else {}
         if logits := [named[name] for name in _LOGITS if named.get(name) is not None]:
             return [Reading(values, are_logits=True) for values in logits]
-        first = next((named[name] for name in _VECTORS if named.get(name) is not None), output)
-        return [Reading(values) for values in float_tensors(first)]
+        known = ([named[name] for name in names if name in named] for names in _VECTORS)
+        return list(map(Reading, float_tensors(next(filter(None, known), output))))
 
     def with_prior(self, table: nn.Module, observed: Statistics) -> Statistics:
         for part in self.parts:

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from embpack.errors import InputError, option
 from embpack.model.budget.probes import probe
+from embpack.model.heldout import Holder
 from embpack.model.intercept import Call, Forward, Intercept, intercepting
 from embpack.model.kind import Kind
 from embpack.model.padding import Padding
@@ -34,7 +35,7 @@ class Sensitivity:
         is_layer = not (weight.is_table or weight.looked_up)
         count = -(-self.width // (LAYER_BLOCK if is_layer else TABLE_BLOCK))
         size = -(-self.width // count)
-        self.rows = torch.zeros(rows)
+        self.rows, self.holder = torch.zeros(rows), Holder()
         self.blocks = torch.zeros(
             count, size, size, dtype=torch.float32 if is_layer else torch.float64
         )
@@ -149,7 +150,8 @@ class BackwardPass:
         found, squared = self.found[weight], self._rows(gradient).float().square()
         each_token = squared.sum(1)
         found.rows += squared.sum(0).cpu()
-        found.add(self._rows(x) * each_token.sqrt()[:, None])
+        inputs = self._rows(x) * each_token.sqrt()[:, None]
+        found.add(inputs if weight.in_turn else found.holder.without_held(inputs))
         if tokens is not None:
             tokens += each_token.cpu() * self._power[weight]
 

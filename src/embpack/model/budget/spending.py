@@ -142,7 +142,8 @@ class Budget:
         stakes, worths = {}, []
         for weight, found in self._backward.found.items():
             if found.is_known:
-                weight.moment = found.moment if weight.is_table or weight.looked_up else None
+                if weight.is_table or weight.looked_up:
+                    weight.moment, weight.holder = found.moment, found.holder
                 shares, kept = self._shares(weight, found.rows)
                 stakes[weight] = Stakes(shares, found.pivots(), found.power, kept)
                 worths.append(stakes[weight].pivots.mean() * _mean_square(weight) / len(shares))

@@ -1,0 +1,118 @@
+"""Runs a model in another type or on another device than it is stored, without a second copy."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from embpack.errors import InputError, option
+
+# A model with more weights is not worth a float32 copy: its products are widened one at a time.
+MOST_WIDENED = 1 << 28
+_DEVICE_SHARE = 0.5  # of the free memory, for the weights; the rest is for the activations
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    dtype = torch.float32 if x.is_cpu else x.dtype
+    return (x.to(dtype) @ weight.to(x.device).to(dtype)).to(x.dtype)
+
+
+class _Borrowed(torch.autograd.Function):
+    """`x @ weight`. The backward pass fetches the weight again, and keeps no converted copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        return _product(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _product(gradient, ctx.weight.T), None
+
+
+class BorrowedProducts(TorchFunctionMode):
+    """Brings each product's weight to its input's device, and on a CPU to float32.
+
+    Most CPUs multiply 16-bit matrices many times slower than they convert them.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_product = func in (nn.functional.linear, torch.addmm) and not kwargs
+        if not (is_product and all(type(a) in (Tensor, nn.Parameter, type(None)) for a in args)):
+            return func(*args, **(kwargs or {}))
+        if func is torch.addmm:
+            bias, x, weight = args
+        else:
+            x, weight, bias = args[0], args[1].t(), (*args, None)[2]
+        if weight.dim() != 2 or x.dtype == weight.dtype == torch.float64:
+            return func(*args)
+        output = _Borrowed.apply(x, weight.detach())
+        return output if bias is None else output + bias.to(output)
+
+
+def multiplies_slowly(model: nn.Module) -> bool:
+    native = torch.cpu._is_avx512_bf16_supported()
+    slow = (torch.float16,) if native else (torch.float16, torch.bfloat16)
+    return any(weight.is_cpu and weight.dtype in slow for weight in model.parameters())
+
+
+def is_widened(model: nn.Module) -> bool:
+    return sum(parameter.numel() for parameter in model.parameters()) <= MOST_WIDENED
+
+
+@contextmanager
+def _holding(tensors: Collection[Tensor], change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    stored = [(tensor, tensor.data) for tensor in tensors]
+    try:
+        for tensor, data in stored:
+            tensor.data = change(data)
+        yield
+    finally:
+        for tensor, data in stored:
+            tensor.data = data
+
+
+def _tensors(model: nn.Module) -> list[Tensor]:
+    return list(chain(model.parameters(), model.buffers()))
+
+
+@contextmanager
+def in_float32(model: nn.Module) -> Iterator[None]:
+    """A small model's 16-bit tensors hold float32 values inside the block."""
+    floats = [t for t in _tensors(model) if t.is_floating_point()] if is_widened(model) else []
+    with _holding(floats, Tensor.float):
+        yield
+
+
+def checked_device(device: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise InputError(f'{option("device")} takes "cpu" or "cuda", got {device!r}') from None
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(f'{option("device")} takes "cpu" or "cuda", got "{device}"')
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(f"{option('device', str(device))}: PyTorch finds {count} CUDA devices")
+    return device
+
+
+@contextmanager
+def on_device(model: nn.Module, device: torch.device, layers: Collection[Tensor]) -> Iterator[None]:
+    """The model runs on `device`. If it does not fit, the weights `layers` go there one by one."""
+    tensors, left = _tensors(model), set()
+    if device.type == "cuda":
+        room = _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
+        if sum(tensor.nbytes for tensor in tensors if tensor.is_cpu) > room:
+            left = set(map(id, layers))
+    moved = [tensor for tensor in tensors if id(tensor) not in left]
+    with (
+        _holding(moved, lambda data: data.to(device)),
+        BorrowedProducts() if left else nullcontext(),
+    ):
+        yield

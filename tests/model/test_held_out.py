@@ -1,0 +1,47 @@
+"""A calibrated fit must beat plain rounding on inputs that it was not shown."""
+
+import copy
+
+import torch
+from torch import nn
+
+import embpack
+from embpack.model.drift import Rows
+from embpack.model.heldout import held_rows
+
+
+def inputs(count, width, seed=0):
+    """They keep to a few directions, which error feedback makes the most of."""
+    directions = torch.randn(4, width, generator=torch.Generator().manual_seed(seed))
+    return torch.randn(count, 4) @ directions + 0.01 * torch.randn(count, width)
+
+
+def fitted(layer, x, **settings):
+    model = nn.Sequential(copy.deepcopy(layer))
+    return model, embpack.quantize_model(model, recipe="w4", calibration=[x], **settings)
+
+
+def test_a_fit_that_carries_over_is_kept():
+    layer, x = nn.Linear(64, 48), inputs(512, 64)
+    model, report = fitted(layer, x)
+    plain, _ = fitted(layer, x, overrides={"0": {"method": "search"}})
+    assert not report.tables[0].lost_to_rounding
+    assert (model(x) - layer(x)).norm() < 0.5 * (plain(x) - layer(x)).norm()
+
+
+def test_a_fit_that_loses_on_held_out_inputs_gives_way_to_rounding():
+    layer, x = nn.Linear(64, 48), inputs(512, 64)
+    held = held_rows(len(x))
+    x[held] = torch.randn(int(held.sum()), 64)
+    model, report = fitted(layer, x)
+    plain, _ = fitted(layer, x, overrides={"0": {"method": "search"}})
+    assert torch.equal(model[0].table.data, plain[0].table.data)
+    assert "Rounded plainly, which beat calibration on held-out inputs: 0" in str(report)
+
+
+def test_rows_read_as_the_joined_tensors():
+    pieces = [torch.randn(*shape, 3) for shape in [(2, 3), (0,), (1,), (4, 1), (0, 2), (5,)]]
+    joined = torch.cat([piece.reshape(-1, 3) for piece in pieces])
+    for start in range(len(joined)):
+        for stop in range(start + 1, len(joined) + 1):
+            assert torch.equal(Rows(pieces)[start:stop], joined[start:stop])
