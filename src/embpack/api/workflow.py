@@ -9,6 +9,7 @@ from torch import Tensor
 
 from embpack import evaluation
 from embpack.api.models import plan_quantization
+from embpack.api.shipping import Shipment
 from embpack.errors import Error, InputError, NotAFolderError, flags_beginning, option
 from embpack.integrations.folders import check_savable
 from embpack.integrations.kinds import kind_of
@@ -28,10 +29,11 @@ from embpack.trimming.flow import Trimmed, Wanted, trim
 @dataclass(frozen=True, kw_only=True)
 class Job:
     source: StoredModel
-    output: Path
+    output: Path | None  # None only with a shipment
     request: Request
     goal: Goal | None = None  # a quality to keep, for which a size is to be found
     trimming: Wanted | None = None
+    shipment: Shipment | None = None
     force: bool = False
 
 
@@ -63,7 +65,10 @@ def trim_and_save(source: StoredModel, output: Path, wanted: Wanted, *, force: b
 
 
 def _check_paths(job: Job) -> None:
-    _check_folder(job.output, job.source, force=job.force)
+    if job.output is not None:
+        _check_folder(job.output, job.source, force=job.force)
+    if job.shipment is not None:
+        job.shipment.check_destination(job.source.name, job.output)
     if (given := job.request.calibration) is not None and not is_media(given):
         check_text(given)
 
@@ -100,10 +105,13 @@ def run_job(job: Job) -> Outcome:
         if isinstance(counts := request.importance, Tensor) and len(counts) == trimmed.old_rows:
             request = replace(request, importance=counts[list(trimmed.old_ids)])
     kind, reference = kind_of(source.model, source.tokenizer), evaluation.twin(source.model)
+    if job.shipment is not None:
+        job.shipment.check_model(kind)
     report, search = _quantize(kind, request, job.goal)
-    note(f"Saving to {job.output}")
-    check_output(job.output, force=job.force)  # minutes may have passed
-    kind.save(job.output, source.tokenizer)
+    if job.output is not None:
+        note(f"Saving to {job.output}")
+        check_output(job.output, force=job.force)  # minutes may have passed
+        kind.save(job.output, source.tokenizer)
     return Outcome(kind=kind, reference=reference, report=report, search=search, trimmed=trimmed)
 
 

@@ -7,15 +7,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from embpack.cli.eval import GATE_MISSED
+from embpack.cli.export import say_export
 from embpack.cli.figures import say_results
 from embpack.cli.printing import complain, note, quiet_libraries, say
 from embpack.cli.quantize_file import quantize_file
 from embpack.cli.trim import KEEP_HELP, SCRIPTS_HELP, TEXT_HELP
-from embpack.errors import InputError, flags_beginning
+from embpack.errors import InputError, flags_beginning, option
 from embpack.sizes import format_bytes
 
 if TYPE_CHECKING:
     from embpack.api.workflow import Job, Outcome
+
+_SIZING_OPTIONS = ("size", "ptq", "bits", "group_size", "grid", "budget", "tiers")
+_EXPORT_OPTIONS = ("task", "portable", "max_seq_len")
 
 
 def _option(metavar: str, help: str, *names: str) -> Any:
@@ -43,15 +47,19 @@ def _say_summary(job: "Job", outcome: "Outcome") -> None:
     from embpack import kernels
     from embpack.exporters import targets_for
 
-    size = sum(file.stat().st_size for file in job.output.rglob("*.safetensors"))
-    targets = targets_for(outcome.kind.model, outcome.kind.tokenizer)
     if outcome.trimmed is not None:
         say(f"\n{outcome.trimmed}")
         say("The figures below are against the trimmed float model; eval adds trimming's own cost.")
     say(f"\n{outcome.report}")
-    say(f"Saved: {job.output} ({format_bytes(size)} of weights)")
-    say(f"Kernels: {kernels.instruction_set()}")
-    say(f"Export targets: {', '.join(targets) or 'none in this format; --target NAME picks one'}")
+    if job.output is not None:
+        size = sum(file.stat().st_size for file in job.output.rglob("*.safetensors"))
+        say(f"Saved: {job.output} ({format_bytes(size)} of weights)")
+    if job.shipment is None:
+        targets = ", ".join(targets_for(outcome.kind.model, outcome.kind.tokenizer))
+        say(f"Kernels: {kernels.instruction_set()}")
+        say(f"Export targets: {targets or 'none in this format; --target NAME picks one'}")
+    if outcome.search is not None:
+        say(outcome.search)
 
 
 def quantize(
@@ -64,7 +72,13 @@ def quantize(
             "or a torch.distributed.checkpoint folder is streamed.",
         ),
     ],
-    output: Annotated[Path, _option("DIR", "Where to save the result.", "--output", "-o")],
+    output: Annotated[
+        Path | None, _option("DIR", "Where to save the result, for PyTorch.", "--output", "-o")
+    ] = None,
+    export: Annotated[
+        Path | None,
+        _option("PATH", "Write the result for --target's runtime. By default, with --size auto."),
+    ] = None,
     size: Annotated[
         str | None,
         _option("76MB|4.5bpw|auto", "Quantize every matrix, to fit this size.", "--size"),
@@ -134,9 +148,29 @@ def quantize(
         Path | None, _option("FILE.html", "Also write a self-contained page of the figures.")
     ] = None,
     seed: Annotated[int, _option("N", "The same seed gives the same tables.")] = 0,
-    force: Annotated[bool, typer.Option("--force", help="Replace the model in DIR.")] = False,
+    task: Annotated[
+        str | None, _option("NAME", "With --export: the output, if not that of the model's head.")
+    ] = None,
+    portable: Annotated[
+        bool, typer.Option("--portable", help="With --export, for onnx: only standard operators.")
+    ] = False,
+    max_seq_len: Annotated[
+        int | None, _option("N", "With --export: the most tokens, for qnn, executorch and circle.")
+    ] = None,
+    no_check: Annotated[
+        bool, typer.Option("--no-check", help="With --export: do not run the result.")
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace the model in DIR, or in the export's folder.")
+    ] = False,
 ) -> None:
-    """Quantize a model's embedding tables, save it, and show what that cost in quality."""
+    """Quantize a model or its tables, save or export it, and show what that cost in quality."""
+    if output is None and export is None:
+        raise InputError("give --output DIR (-o) to save the result, or --export PATH to ship it")
+    for name in (*_EXPORT_OPTIONS, "no_check"):
+        if export is None and context.params[name]:
+            raise InputError(f"{option(name)} is for --export")
+
     from embpack.integrations.opening import StoredModel, open_named
     from embpack.model.request import SETTINGS, Request
     from embpack.ptq.specs import get_recipe
@@ -144,10 +178,15 @@ def quantize(
     from embpack.trimming.flow import Wanted
 
     flags = {name: value for name, value in context.params.items() if name in SETTINGS}
+    has_goal = max_kl is not None or min_cosine is not None
+    if export is not None and target is None:
+        raise InputError("--export needs --target, the runtime to write for")
+    # An export is of the whole model, unless the user has said how much to quantize.
+    is_sized = has_goal or any(context.params[name] is not None for name in _SIZING_OPTIONS)
     request = Request.of(
         **flags | {"group_size": _group_size(group_size), "tiers": _tiers(tiers)},
         recipe=None if ptq is None else get_recipe(ptq),
-        size=size,
+        size=size if is_sized or export is None else "auto",
         fast=fast,
         device=device,
         calibration=calibration,
@@ -165,22 +204,28 @@ def quantize(
     if not isinstance(opened, StoredModel):
         if trimming is not None:
             raise InputError(f"{model} has no tokenizer to trim: only a model does")
+        if output is None or export is not None:
+            raise InputError(f"{model} holds only tensors: quantize it with -o, then export that")
         quantize_file(opened.path, output, request.settings, context.params)
         return
 
+    from embpack.api.shipping import Shipment
     from embpack.api.workflow import Job
     from embpack.sizing import Goal
 
     if importance is not None:
         request = replace(request, importance=read_counts(importance))
-    has_goal = max_kl is not None or min_cosine is not None
     goal = Goal(max_kl=max_kl, min_cosine=min_cosine) if has_goal else None
-    _quantize_model(
-        Job(
-            source=opened, output=output, request=request, goal=goal, trimming=trimming, force=force
-        ),
-        report,
+    job = Job(
+        source=opened, output=output, request=request, goal=goal, trimming=trimming, force=force
     )
+    if export is not None:
+        options = {name: context.params[name] for name in _EXPORT_OPTIONS}
+        shipment = Shipment(
+            path=export, target=str(target), check=not no_check, force=force, options=options
+        )
+        job = replace(job, shipment=shipment)
+    _quantize_model(job, report)
 
 
 def _quantize_model(job: "Job", page: Path | None) -> None:
@@ -196,11 +241,17 @@ def _quantize_model(job: "Job", page: Path | None) -> None:
     except GoalMissedError as error:
         complain(f"{error}; nothing was saved")
         raise typer.Exit(GATE_MISSED) from None
-    results = workflow.measure(outcome)
     _say_summary(job, outcome)
-    if outcome.search is not None:
-        say(outcome.search)
+    shipped = job.shipment and job.shipment.ship(outcome.kind, outcome.reference)
+    in_runtime = shipped.results if shipped else {}
+    results = in_runtime or workflow.measure(outcome)
+    if shipped and results:
+        where = "the export, in its runtime," if in_runtime else "the quantized model, in PyTorch,"
+        say(f"\nMeasured: {where} beside the float model")
     say_results(results)
+    if shipped:
+        say()
+        say_export(shipped.exported)
     if page is not None:
         write_report(
             page,

@@ -76,14 +76,18 @@ def evaluate(
     return done.results
 
 
-def summarize(model: Model, reference: Model, *, tokenizer: Any = None) -> Results:
+def summarize(
+    model: Model, reference: Model, *, tokenizer: Any = None, sample: bool = True
+) -> Results:
     """The few quick figures to show after quantizing, on text that no calibration uses."""
     options = Options(max_new_tokens=SUMMARY_TOKENS)
     large = reference if isinstance(reference, nn.Module) and not is_widened(reference) else None
     if large is not None:  # a float32 copy would take twice its memory again
         options = replace(options, dtype=next(large.parameters()).dtype)
     subject, other = open_subjects(model, reference, tokenizer, options)
-    methods = map(get_method, subject.compared_by)
+    methods = [get_method(name) for name in subject.compared_by if sample or name != "prompt"]
+    for method in methods:
+        _require_servable(method, subject, other)
     with listening(Listener()), nullcontext() if large is None else running(large):
         return {
             m.name: _measure(m, subject, None if m.name == "prompt" else other, options)

@@ -91,7 +91,7 @@ def _open(model: Model, tokenizer: Any, options: Options, caster: Caster) -> Sub
     if not isinstance(model, str | PathLike):
         raise InputTypeError(f"a model is a module, a runner or a path, got {type(model).__name__}")
     if isinstance(opened := open_named(model), Export):
-        subject = _limited(open_exported(opened.path), options.max_seq_len)
+        subject = _limited(open_exported(opened.path, tokenizer), options.max_seq_len)
         return replace(subject, tokenizer=tokenizer) if subject.tokenizer is None else subject
     stored = open_model(model, dtype=options.torch_dtype)
     tokenizer = tokenizer if stored.tokenizer is None else stored.tokenizer

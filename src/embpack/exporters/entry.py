@@ -1,6 +1,6 @@
 """`export`: hands a request to its target, and checks the result before it takes its place."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -107,10 +107,13 @@ def run_export(
     task: str | None = None,
     check: bool = True,
     force: bool = False,
-    figures: Mapping[str, str] | None = None,
+    measure: Callable[[Path], Mapping[str, str]] | None = None,
     **options: Any,
 ) -> Exported:
-    """`export`, with all that is known of the result. `figures` go into a folder's model card."""
+    """`export`, with all that is known of the result.
+
+    `measure` is given the checked export before it takes its place. Its figures go into the card.
+    """
     check_options(target, options | {"task": task})
     path, exporter, implementation = Path(path), EXPORTERS[target], implementation_of(target)
     inner = outermost_models(model) if isinstance(model, nn.Module) else []
@@ -147,13 +150,14 @@ def run_export(
             checks = _check_tokenizer(job, companion_folder(draft)) if is_described else []
             checks = implementation.check(job, draft, details) + checks
             enforce(checks)
+        figures = measure(draft) if measure else {}
         if folder and is_described:
             write_card(
                 draft,
                 target=target,
                 task=job.task,
                 source=source,
-                figures=figures or {},
+                figures=figures,
                 checks=checks,
                 loading_lines=implementation.loading_lines(job, Path(path.absolute().name)),
             )

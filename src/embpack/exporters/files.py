@@ -9,11 +9,11 @@ from typing import Any
 
 from embpack import storage
 from embpack.errors import InputError, MissingFileError
+from embpack.integrations.opening import EXPORT_RECORD
 from embpack.integrations.transformers.hub import companion_files
 from embpack.storage.atomic import LISTING
 
 VERSION = 1
-_MANIFEST = "export.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ def companion_folder(path: Path) -> Path:
 
 
 def is_exported_folder(path: Path) -> bool:
-    return (path / _MANIFEST).is_file()
+    return (path / EXPORT_RECORD).is_file()
 
 
 def holds_saved_model(path: Path) -> bool:
@@ -44,7 +44,9 @@ def holds_saved_model(path: Path) -> bool:
 def write_companion(path: Path, manifest: ExportRecord, *savables: Any) -> None:
     folder = companion_folder(path)
     folder.mkdir(exist_ok=True)
-    (folder / _MANIFEST).write_text(json.dumps({"version": VERSION, **asdict(manifest)}, indent=1))
+    (folder / EXPORT_RECORD).write_text(
+        json.dumps({"version": VERSION, **asdict(manifest)}, indent=1)
+    )
     for savable in savables:
         if savable is not None:
             savable.save_pretrained(folder)
@@ -53,7 +55,7 @@ def write_companion(path: Path, manifest: ExportRecord, *savables: Any) -> None:
 def read_manifest(path: Path) -> ExportRecord:
     """The manifest of the exported file at `path`."""
     storage.settle(path)
-    file = companion_folder(path) / _MANIFEST
+    file = companion_folder(path) / EXPORT_RECORD
     if not path.exists():
         raise MissingFileError(f"no such file: {path}")
     if not file.is_file():
@@ -72,8 +74,8 @@ def read_manifest(path: Path) -> ExportRecord:
 
 def _old_companion(path: Path) -> Iterator[str]:
     folder = companion_folder(path)
-    if (folder / _MANIFEST).is_file():
-        for name in (_MANIFEST, *companion_files(folder)):
+    if (folder / EXPORT_RECORD).is_file():
+        for name in (EXPORT_RECORD, *companion_files(folder)):
             yield f"{folder.name}/{name}"
 
 

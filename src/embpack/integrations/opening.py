@@ -20,6 +20,7 @@ from embpack.storage.sniffing import TORCH_ARCHIVE, describe_file
 from embpack.streaming.sources import is_source
 from embpack.texts import FilePath
 
+EXPORT_RECORD = "export.json"  # in an exported folder, or in the one beside an exported file
 EXPORT_SUFFIXES = (".onnx", ".pte", ".gguf", ".circle")
 
 
@@ -36,7 +37,7 @@ class _File:
 
 
 class Export(_File):
-    """A file for another runtime."""
+    """A file or a folder for another runtime."""
 
 
 class TensorFile(_File):
@@ -143,6 +144,8 @@ def open_named(
     path, name = Path(name), os.fspath(name)
     if path.is_dir():
         storage.settle(path)
+        if (path / EXPORT_RECORD).is_file():
+            return Export(path)
         is_model = any((path / file).exists() for file in ("config.json", "modules.json"))
         for file in () if is_model else (storage.TABLES_FILE, storage.MODEL_FILE):
             if (path / file).exists():
@@ -167,7 +170,11 @@ def open_model(name: FilePath, **options: Any) -> StoredModel:
     """As `open_named`, where only a model will do."""
     opened = open_named(name, **options)
     if not isinstance(opened, StoredModel):
-        kind = describe_file(opened.path)
+        kind = (
+            "an export"
+            if opened.path.is_dir() and isinstance(opened, Export)
+            else describe_file(opened.path)
+        )
         held = "is a file, or holds only tensors" if kind is None else f"is {kind}"
         raise InputError(f"{name} {held}; a model is a folder with a config.json, or a hub name")
     return opened

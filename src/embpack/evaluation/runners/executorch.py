@@ -55,11 +55,11 @@ class ExecuTorchEncoder:
         return self._program.first("forward", ids, torch.ones_like(ids))
 
 
-def open_program(path: Path) -> Subject:
+def open_program(path: Path, tokenizer: Any = None) -> Subject:
     manifest = read_manifest(path)
     if manifest.task not in (None, "text-generation", "feature-extraction"):
         raise InputError(f"eval does not run an export for {manifest.task}")
-    tokenizer = load_tokenizer(str(companion_folder(path)))
+    tokenizer = load_tokenizer(str(companion_folder(path))) or tokenizer
     if manifest.kind == "causal":
         return Subject(ExecuTorchRunner(path), tokenizer, manifest.source)
     if tokenizer is None:

@@ -1,18 +1,20 @@
 """What is evaluated, and which runner opens which exported file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from embpack.errors import InputError
+from embpack.exporters.files import companion_folder, read_manifest
+from embpack.exporters.registry import EXPORTERS
 from embpack.integrations.opening import Origin
 from embpack.model.runners import AnswerRunner, InfillRunner, LogitsRunner, Runner
 
-# Suffix -> "module:function". The function takes the file's Path and returns a Subject.
-FILE_RUNNERS: dict[str, str] = {
-    ".onnx": "embpack.evaluation.runners.onnx:open_onnx",
-    ".pte": "embpack.evaluation.runners.executorch:open_program",
+# Target -> "module:function". The function takes the export's Path, and a tokenizer or None.
+RUNNERS: dict[str, str] = {
+    "onnx": "embpack.evaluation.runners.onnx:open_onnx",
+    "executorch": "embpack.evaluation.runners.executorch:open_program",
 }
 
 
@@ -37,7 +39,12 @@ class Subject:
         return ("sqnr", "prompt") if gives_logits else ("similarity",)
 
 
-def open_exported(path: Path) -> Subject:
-    if path.suffix.lower() not in FILE_RUNNERS:
-        raise InputError(f"cannot run {path}: embpack evaluates {' and '.join(FILE_RUNNERS)} files")
-    return resolve_name(FILE_RUNNERS[path.suffix.lower()])(path)
+def open_exported(path: Path, tokenizer: Any = None) -> Subject:
+    """`tokenizer` is for an export that carries none which transformers reads."""
+    record = read_manifest(path) if companion_folder(path).is_dir() else None
+    by_suffix = (name for name, each in EXPORTERS.items() if each.suffix == path.suffix.lower())
+    target = record.target if record and path.is_dir() else next(by_suffix)
+    if target not in RUNNERS:
+        raise InputError(f"cannot run {path}: embpack evaluates exports for {', '.join(RUNNERS)}")
+    subject = resolve_name(RUNNERS[target])(path, tokenizer)
+    return replace(subject, origin=Origin(**record.origin)) if record and record.origin else subject

@@ -88,12 +88,12 @@ class OneTextEncoder(BatchEncoder):
         return np.concatenate([_run(self._session, row[None], last)[0] for row, last in rows])
 
 
-def open_onnx(path: Path) -> Subject:
+def open_onnx(path: Path, tokenizer: Any = None) -> Subject:
     """A `qnn` graph runs from its context binary, wholly on the HTP or on its simulator."""
     manifest = read_manifest(path)
     if manifest.task not in (None, "text-generation", "feature-extraction"):
         raise InputError(f"eval does not run an export for {manifest.task}")
-    tokenizer = load_tokenizer(str(companion_folder(path)))
+    tokenizer = load_tokenizer(str(companion_folder(path))) or tokenizer
     if manifest.kind == "encoder" and tokenizer is None:
         raise InputError(f"{path} was exported without tokenizer=, which an encoder needs here")
     runner: Runner
