@@ -10,6 +10,8 @@ from embpack import storage
 from embpack.errors import InputError, InputTypeError, MissingFileError
 from embpack.integrations.kinds import kind_of
 from embpack.integrations.opening import StoredModel, open_named
+from embpack.integrations.transformers.experts import splitting_experts
+from embpack.storage.modules import weight_files
 from embpack.tables import Table
 from embpack.texts import FilePath
 from embpack.torch_internals import uncompiled
@@ -54,7 +56,9 @@ def load(path: FilePath, *, into: nn.Module | None = None) -> Any:
     if into is not None:
         if not isinstance(into, nn.Module):
             raise InputTypeError(f"into must be an nn.Module, got {type(into).__name__}")
-        storage.load_module(path, into)
+        keys = [key for file in weight_files(path) for key in storage.read_header(file).entries]
+        with splitting_experts(into, keys=keys):
+            storage.load_module(path, into)
         kind_of(into).adopt_tables()
         return into
     opened = open_named(path)

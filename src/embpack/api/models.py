@@ -110,8 +110,9 @@ def quantize_model(
     for name in ("model", "tokenizer", "progress"):
         del keywords[name]
     request = Request.of(**keywords | {"recipe": None if recipe is None else get_recipe(recipe)})
-    with listening(progress and Lines(progress)):
-        return plan_quantization(kind_of(model, tokenizer), request).run()
+    kind = kind_of(model, tokenizer)
+    with listening(progress and Lines(progress)), kind.taken_apart(request):
+        return plan_quantization(kind, request).run()
 
 
 def dequantize(model: M, *, only: Globs = None) -> M:

@@ -107,7 +107,8 @@ def run_job(job: Job) -> Outcome:
     kind, reference = kind_of(source.model, source.tokenizer), evaluation.twin(source.model)
     if job.shipment is not None:
         job.shipment.check_model(kind)
-    report, search = _quantize(kind, request, job.goal)
+    with kind.taken_apart(request):
+        report, search = _quantize(kind, request, job.goal)
     if job.output is not None:
         note(f"Saving to {job.output}")
         check_output(job.output, force=job.force)  # minutes may have passed

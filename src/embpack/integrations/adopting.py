@@ -4,12 +4,14 @@ from torch import nn
 
 from embpack.integrations.sentence_transformers import adopt_static_modules
 from embpack.integrations.torchrec import batch_collections
+from embpack.integrations.transformers.experts import join_experts
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn.conversion import is_transposed_linear
 
 
 def adopt_tables(model: nn.Module) -> None:
     """Call it whenever tables were swapped into a model, or loaded into one."""
+    join_experts(model)
     if outermost_models(model):  # so transformers is imported already
         from embpack.integrations.transformers.quantizer import adopt
 

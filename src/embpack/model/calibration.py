@@ -71,9 +71,12 @@ class Calibration:
         logits = getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.dim() < 2 or not logits.is_floating_point():
             return
-        alike = [w for w in self._weights if w.shape[0] == logits.shape[-1] and w.is_table]
+        # Gemma 3n's per-layer table leaves out the last few ids, which are for images and sound.
+        classes = logits.shape[-1]
+        least = classes if logits is output else 0.99 * classes
+        alike = [w for w in self._weights if least <= w.shape[0] <= classes and w.is_table]
         tables = [w for w in alike if w.settings.wants_adaptive and not w.is_fitted]
         if tables and (logits is not output or any(weight.multiplied for weight in alike)):
             shares = predicted_shares(self.padding.drop(logits))
             for weight in tables:
-                weight.usage.add_predicted(shares)
+                weight.usage.add_predicted(shares[: weight.shape[0]])

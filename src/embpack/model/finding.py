@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -147,3 +148,24 @@ def forward_obstacle(shared: SharedWeight) -> str | None:
         except Exception as error:  # it is the user's code, and may raise anything
             return f"{forward} does not run on a table ({type(error).__name__}: {error})"
     return None
+
+
+def why_a_router(shared: SharedWeight) -> str | None:
+    """A Linear that goes on to choose experts has no one output to fit, observe or round."""
+    for module in filter(has_own_forward, () if shared.is_looked_up else shared.modules):
+        x = torch.zeros(1, shared.weight.shape[1], dtype=shared.weight.dtype)
+        with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            if isinstance(type(module).forward(module, x.to(shared.weight.device)), tuple):
+                return f"{type(module).__name__} gives several outputs, as a router does"
+    return None
+
+
+def fused_experts(model: nn.Module) -> list[str]:
+    """The weights of experts that are still fused, since their layout is not a known one."""
+    return [
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        if "Expert" in type(module).__name__ and module_kind(module) is None
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.dim() > 1 and "bias" not in name and "Norm" not in type(module).__name__
+    ]

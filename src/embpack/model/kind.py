@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from embpack.model.intercept import Call
+from embpack.model.request import Request
 from embpack.model.runners import Runner
 from embpack.model.structure import Structure
 from embpack.quantizers import Statistics
@@ -93,6 +94,13 @@ class Kind(ABC):
     @abstractmethod
     def record_source(self) -> None:
         """Note which float model this is, while its weights can still tell."""
+
+    @abstractmethod
+    def taken_apart(self, request: Request) -> AbstractContextManager[None]:
+        """To plan and fit in: fused weights that the request reaches become modules of their own.
+
+        They are fused again if the block fails, and by `adopt_tables` where they stayed float.
+        """
 
     @abstractmethod
     def adopt_tables(self) -> None:

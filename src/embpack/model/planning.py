@@ -72,6 +72,8 @@ class Planner:
                 skipped.append(SkippedEntry(shared.names, reason))
             elif isinstance(wish, dict):
                 chosen[shared] = wish
+        for name in finding.fused_experts(self.model) if self.request.is_whole else ():
+            skipped.append(SkippedEntry((name,), "experts that embpack cannot split into Linears"))
         counts, weights, offers = self._counts(list(chosen)), [], {}
         for shared, changes in chosen.items():
             changes = dict(changes)

@@ -59,14 +59,15 @@ def prepare(
     request = Request.of(
         recipe=get_recipe(recipe), overrides=overrides, fit_tokens=fit_tokens, **settings
     )
-    session = Session(kind, request)
-    session.open()
-    try:
-        if request.calibration is not None:
-            session.calibrate()
-    except BaseException:
-        session.close()
-        raise
+    with kind.taken_apart(request):
+        session = Session(kind, request)
+        session.open()
+        try:
+            if request.calibration is not None:
+                session.calibrate()
+        except BaseException:
+            session.close()
+            raise
     return model
 
 

@@ -49,7 +49,10 @@ class RecipePlanner(Planner):
             for globs in (self.request.only, self.request.skip)
         )
         self._left_out = [s for s in self.found if s in skip or s not in (only or self.found)]
-        return {shared: self._wish(shared) for shared in self.found}
+        wishes = {shared: self._wish(shared) for shared in self.found}
+        routers = {shared: why for shared in self.found if (why := finding.why_a_router(shared))}
+        self._left_out += routers
+        return wishes | routers
 
     def _asked(self, modules: Collection[nn.Module], part: str) -> Changes:
         changes = (o.changes for o in self.overrides if o.part == part and o.module in modules)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 import torch
@@ -53,6 +53,7 @@ class Manifest:
     contents: Contents
     tables: tuple[TableRecord, ...]
     ptq: dict[str, Any] | None = None
+    least_version: int = field(default=FORMAT_VERSION, compare=False)  # that the modules need
 
     def key_of(self, record: TableRecord) -> str:
         return weight_key(record.names[0]) if self.contents == "model" else record.names[0]
@@ -62,7 +63,7 @@ class Manifest:
             {"names": r.names, "format": json.loads(r.format.spec), "dtype": dtype_name(r.dtype)}
             for r in self.tables
         ]
-        version = max((record.format.version for record in self.tables), default=FORMAT_VERSION)
+        version = max([self.least_version, *(record.format.version for record in self.tables)])
         fields = {"version": version, "contents": self.contents, "tables": tables}
         optional = {} if self.ptq is None else {"ptq": self.ptq}
         return {METADATA_KEY: json.dumps({**fields, **optional}, separators=(",", ":"))}

@@ -35,7 +35,10 @@ def stored_state(module: nn.Module, state: dict[str, Any]) -> tuple[dict[str, An
     dropped -= {weight_key(names[0]) for names in tables}
     dropped |= described_keys(module)
     records = tuple(TableRecord(names, t.format, t.dtype) for names, t in tables.items())
-    manifest = Manifest(contents="model", tables=records, ptq=describe(module))
+    version = max(getattr(type(each), "stored_version", 1) for each in module.modules())
+    manifest = Manifest(
+        contents="model", tables=records, ptq=describe(module), least_version=version
+    )
     return {key: state[key] for key in state if key not in dropped}, manifest.to_metadata()
 
 

@@ -1,7 +1,7 @@
 """Any `nn.Module`. Every other kind starts from these answers, and changes those that differ."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -14,11 +14,13 @@ from embpack.integrations.calibration_data import even_sample, read_calibration,
 from embpack.integrations.sentence_transformers import owners_of_tables
 from embpack.integrations.transformers import hub
 from embpack.integrations.transformers.blocks import describe_block, without_cache
+from embpack.integrations.transformers.experts import has_fused_experts, splitting_experts
 from embpack.integrations.transformers.fingerprints import record_fingerprint
 from embpack.integrations.transformers.revisions import revision_of
 from embpack.integrations.transformers.structure import token_tables, unwrapped
 from embpack.model.intercept import Call, float_tensors
 from embpack.model.kind import Given, Kind, Reading, Sampling
+from embpack.model.request import Request
 from embpack.model.runners import DEFAULT_SEQ_LEN, CachedRunner, Runner, device_of
 from embpack.model.structure import Structure
 from embpack.quantizers import Statistics
@@ -92,6 +94,12 @@ class PlainModule(Kind):
         for inner in owners_of_tables(self.core):
             revision_of(inner)
             record_fingerprint(inner)
+
+    def taken_apart(self, request: Request) -> AbstractContextManager[None]:
+        if not (request.is_whole and has_fused_experts(self.model)):
+            return nullcontext()
+        self.record_source()  # by the weights as they are stored
+        return splitting_experts(self.model)
 
     def adopt_tables(self) -> None:
         adopt_tables(self.model)

@@ -37,8 +37,20 @@ def set_tied_weights(model: Any, ties: dict[str, str]) -> None:
 
 
 def mark_initialized(parameter: Any) -> None:
-    """Stop `from_pretrained` from filling a parameter that it did not load."""
+    """Stop `from_pretrained` from filling a parameter, or a module's, that it did not load."""
     parameter._is_hf_initialized = True
+
+
+def expert_activation(experts: Any, x: torch.Tensor) -> torch.Tensor:
+    """What the experts do between their two projections."""
+    return experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
+
+
+def expert_output(experts: Any, y: torch.Tensor, expert: int) -> torch.Tensor:
+    """And after the second."""
+    if not experts.has_post_expert_norm:
+        return y
+    return experts._apply_post_expert_norm(y, torch.full(y.shape[:1], expert, device=y.device))
 
 
 def ignore_unexpected_keys(model: Any, patterns: Iterable[str]) -> None:

@@ -14,6 +14,7 @@ from torch import nn
 
 from embpack.errors import InputError
 from embpack.integrations.transformers import internals
+from embpack.integrations.transformers.experts import split_experts
 from embpack.nn import float_matrix
 from embpack.nn.conversion import check_packable
 from embpack.nn.recipe_state import restore
@@ -97,6 +98,8 @@ class Placeholders:
     """Stands in for a model's tables until `swap`."""
 
     def __init__(self, model: Any, stored: Stored) -> None:
+        keys = [*stored.tensors, *(weight_key(name) for names in stored.tables for name in names)]
+        split_experts(model, keys=keys, rename=_renamer(model))
         tables = _tables_by_key(model, stored)
         self._tables = {key.removesuffix(".weight"): table for key, table in tables.items()}
         self._ptq, self._rename = stored.manifest.ptq, _renamer(model)

@@ -9,6 +9,9 @@ from embpack.errors import InputError
 from embpack.nn import float_matrix, module_kind
 from embpack.torch_internals import uncompiled
 
+# Indexed by token too: Gemma 3n's and Gemma 4's inputs for each layer, and NeoMME's for attention.
+_FURTHER_TABLES = ("embed_tokens_per_layer", "value_embeddings")
+
 
 def is_transformers_model(module: object) -> bool:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
@@ -33,7 +36,7 @@ def _embeddings(model: Any, getter: str) -> nn.Module | None:
 
 
 def token_tables(model: nn.Module) -> list[nn.Module] | None:
-    """A transformers model's input and output embeddings; None for any other module."""
+    """A transformers model's tables of tokens, and then its head; None for any other module."""
     if not is_transformers_model(model):
         return None
     inputs = _embeddings(model, "get_input_embeddings")
@@ -44,7 +47,9 @@ def token_tables(model: nn.Module) -> list[nn.Module] | None:
         (tokens, _), (rows, width) = float_matrix(inputs).shape, float_matrix(outputs).shape
         if rows == width != tokens:  # DeBERTa names a hidden layer as its output embeddings
             outputs = None
-    return [module for module in (inputs, outputs) if module is not None]
+    further = (m for name, m in model.named_modules() if name.endswith(_FURTHER_TABLES))
+    others = [table for table in further if isinstance(table, nn.Embedding)]
+    return [module for module in (inputs, *others, outputs) if module is not None]
 
 
 def unwrapped(model: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from embpack.errors import InputError
 from embpack.formats.rungs import OWN_RUNGS, Role, Rung
 from embpack.formats.targets import get_target
-from embpack.model.finding import SharedWeight
+from embpack.model.finding import SharedWeight, why_a_router
 from embpack.model.overrides import Changes, merged
 from embpack.model.planning import Plan, Planner, causes
 from embpack.model.weights import WeightFit
@@ -65,7 +65,7 @@ class SizePlanner(Planner):
         return "not a token table" if is_other_lookup and is_for_target else None
 
     def obstacle(self, shared: SharedWeight) -> str | None:
-        if reason := super().obstacle(shared):
+        if reason := super().obstacle(shared) or why_a_router(shared):
             return reason
         name, width = self.request.settings.target, shared.weight.shape[1]
         if name is not None:
