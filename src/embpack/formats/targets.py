@@ -150,6 +150,7 @@ _TARGETS = (
         name="mlx",
         rungs=rungs.MLX_RUNGS,
         usual_bits=5.0,
+        halves=(torch.bfloat16,),
         summary="2 to 6 or 8 bits on the offset grid in whole groups of 32, 64 or 128, with "
         "bfloat16 scales",
         rules=(

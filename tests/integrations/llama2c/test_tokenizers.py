@@ -39,6 +39,13 @@ def oracle():
     return sentencepiece.SentencePieceProcessor(model_proto=train())
 
 
+def test_user_defined_symbols_stay_whole(tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(train(user_defined_symbols=["<sep>"]))
+    oracle = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+    text = "the dog<sep>ran to <sep> the park"
+    assert load_tokenizer(tmp_path / "tokenizer.model").encode(text) == [1, *oracle.encode(text)]
+
+
 def as_binary(oracle):
     spelled = {"<s>": "\n<s>\n", "</s>": "\n</s>\n"}
     pieces = [oracle.id_to_piece(index) for index in range(oracle.vocab_size())]

@@ -1,45 +1,70 @@
-"""Target `gguf`: Q4_0 or Q8_0 tables in a file that llama.cpp runs."""
+"""Target `gguf`: a file that llama.cpp runs, written whole or into a copy of another."""
 
 import shlex
 from pathlib import Path
 from typing import Any
 
-from embpack.errors import option
-from embpack.exporters.checks import Check, not_run
-from embpack.exporters.gguf.llama import write_llama
-from embpack.exporters.gguf.replace import replace_tables
+from embpack.errors import InputError, option
+from embpack.exporters.checks import Check
+from embpack.exporters.gguf.checking import check_file, normalizes
+from embpack.exporters.gguf.matching import FileMatcher
+from embpack.exporters.gguf.replace import read_file, write_copy
+from embpack.exporters.gguf.whole import metadata, overhead, weights_of, write_whole
 from embpack.exporters.job import ExportJob
+from embpack.exporters.request import planned_job
 from embpack.exporters.wrappers import ByKeyword
+from embpack.integrations.transformers.structure import outermost_models
 
 __all__ = ["check", "loading_lines", "overhead", "refusal", "write"]
 
 
-def write(job: ExportJob, path: Path) -> None:
-    # No graph is traced, so a wrapper that only names the example inputs is of no use.
-    model = job.model.model if isinstance(job.model, ByKeyword) else job.model
-    if job.into is None:
-        write_llama(model, job.tokenizer, path)
-    else:
-        replace_tables(model, job.into, path)
+def _untraced(job: ExportJob) -> ExportJob:
+    """No graph is traced, so example inputs are of no use."""
+    if job.kind != "module":
+        return job
+    model = job.packed.model if isinstance(job.packed, ByKeyword) else job.packed
+    if job.into is None and not outermost_models(model):
+        into = option("into", "EXISTING.gguf")
+        raise InputError(f"a table alone is not a model that llama.cpp runs; give {into}")
+    options: dict[str, Any] = {
+        "into": job.into,
+        "all_tensors": job.all_tensors,
+        "tokenizer": job.tokenizer,
+    }
+    return planned_job(model, "gguf", task=None, folder=False, **options)
 
 
 def refusal(job: ExportJob) -> str | None:
-    is_llama = job.kind == "causal" and getattr(job.model.config, "model_type", None) == "llama"
-    if is_llama or job.into is not None:
-        return None
-    return (
-        f"only a plain Llama model is written whole, and this one is a {type(job.model).__name__}; "
-        f"convert it with llama.cpp, and pass that file with {option('into')}"
-    )
+    try:
+        if job.into is None:
+            metadata(job)
+    except InputError as error:
+        return str(error)
+    return None
 
 
-def overhead(job: ExportJob) -> int:
-    return 0 if job.tokenizer is None else 48 * len(job.tokenizer)
+def write(job: ExportJob, path: Path) -> dict[str, Any]:
+    job = _untraced(job)
+    if job.into is None:
+        weights = weights_of(job)
+        write_whole(job, weights, path)
+    else:
+        reader = read_file(job.into)
+        weights = FileMatcher(job.packed, reader, job.into).replacements(
+            all_tensors=job.all_tensors
+        )
+        write_copy(reader, weights, path, relabel=job.all_tensors)
+    return {"weights": weights}
 
 
 def check(job: ExportJob, path: Path, details: dict[str, Any]) -> list[Check]:
-    return [not_run("llama.cpp", "embpack does not start it")]
+    return check_file(_untraced(job), path, details["weights"])
 
 
 def loading_lines(job: ExportJob, path: Path) -> list[str]:
-    return [shlex.join(["llama-completion", "-m", str(path), "-p", "Once upon a time"])]
+    if job.kind == "encoder":
+        norm = [] if normalizes(job.packed) else ["--embd-normalize", "-1"]
+        return [shlex.join(["llama-embedding", "-m", str(path), *norm, "-p", "A sentence"])]
+    if getattr(job.tokenizer, "chat_template", None):
+        return [shlex.join(["llama-cli", "-m", str(path)])]
+    return [shlex.join(["llama-completion", "-m", str(path), "-p", "Once upon a time", "-n", "40"])]

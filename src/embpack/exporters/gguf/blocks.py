@@ -12,7 +12,6 @@ from embpack.formats.packing import as_bytes, pack_bits
 from embpack.tables import PackedTable, Table
 
 _CHUNK_VALUES = 1 << 22
-TABLE, HEAD = "token_embd.weight", "output.weight"
 
 
 class Encoded(NamedTuple):

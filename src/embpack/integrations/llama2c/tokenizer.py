@@ -3,7 +3,7 @@
 import os
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from embpack.errors import InputError, MissingFileError
 from embpack.extras import require
@@ -18,7 +18,13 @@ _ENTRY = struct.Struct("<fI")  # a piece's score and its length
 _SPACE = "▁"
 
 
-def _read_binary(content: bytes) -> tuple[list[str], list[float]]:
+class _Pieces(NamedTuple):
+    texts: list[str]
+    scores: list[float]
+    whole: dict[str, bool]  # those that are never split or merged, and whether each is a control
+
+
+def _read_binary(content: bytes) -> _Pieces:
     """The longest piece's length, then each piece's score, length and UTF-8 text."""
     longest, at = int.from_bytes(content[:4], "little"), 4
     if not 0 < longest <= MAX_PIECE_BYTES:
@@ -38,10 +44,10 @@ def _read_binary(content: bytes) -> tuple[list[str], list[float]]:
     fixed = _SPECIALS + _BYTES
     if len(pieces) < len(fixed):
         raise InputError(f"it has {len(pieces)} pieces, fewer than the {len(fixed)} fixed ones")
-    return fixed + pieces[len(fixed) :], scores
+    return _Pieces(fixed + pieces[len(fixed) :], scores, {})
 
 
-def _read_sentencepiece(content: bytes) -> tuple[list[str], list[float]]:
+def _read_sentencepiece(content: bytes) -> _Pieces:
     schema = require("sentencepiece.sentencepiece_model_pb2", "sentencepiece")
     try:
         model = schema.ModelProto.FromString(content)
@@ -54,7 +60,12 @@ def _read_sentencepiece(content: bytes) -> tuple[list[str], list[float]]:
         raise InputError(f"Llama's is a SentencePiece BPE model that begins {' '.join(_SPECIALS)}")
     if model.normalizer_spec.precompiled_charsmap or not model.normalizer_spec.add_dummy_prefix:
         raise InputError("Llama's has the identity normalization rule and a dummy prefix")
-    return pieces, [entry.score for entry in model.pieces]
+    whole = {
+        entry.piece: entry.type == entry.CONTROL
+        for entry in model.pieces[len(_SPECIALS) :]
+        if entry.type in (entry.CONTROL, entry.USER_DEFINED)
+    }
+    return _Pieces(pieces, [entry.score for entry in model.pieces], whole)
 
 
 def _merges(vocabulary: dict[str, int], scores: list[float]) -> list[tuple[str, str]]:
@@ -70,7 +81,7 @@ def _merges(vocabulary: dict[str, int], scores: list[float]) -> list[tuple[str, 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Any:
     """A tokenizer from llama2.c's `.bin`, or from a SentencePiece model under any other suffix."""
-    from transformers import LlamaTokenizer
+    from transformers import AddedToken, LlamaTokenizer
 
     path = Path(path)
     if not path.is_file():
@@ -81,10 +92,15 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
             raise InputError(f"it is {kind}")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"it has more than {MAX_FILE_BYTES:,} bytes")
-        pieces, scores = read(path.read_bytes())
+        pieces, scores, whole = read(path.read_bytes())
         vocabulary = {piece: index for index, piece in enumerate(pieces)}
         if len(vocabulary) < len(pieces):
             raise InputError("it lists a piece twice")
     except ValueError as error:
         raise InputError(f"cannot read {path} as a tokenizer: {error}") from None
-    return LlamaTokenizer(vocab=vocabulary, merges=_merges(vocabulary, scores), add_bos_token=True)
+    merges = _merges(vocabulary, scores)
+    tokenizer = LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
+    tokenizer.add_tokens(
+        [AddedToken(text, normalized=False, special=control) for text, control in whole.items()]
+    )
+    return tokenizer

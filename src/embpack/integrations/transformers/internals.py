@@ -31,6 +31,13 @@ def keep_keys_on_saving(model: Any) -> None:
     model._weight_conversions = []
 
 
+def as_checkpoint(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A state dict under the names, and in the pieces, of its family's published checkpoints."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, state)
+
+
 def set_tied_weights(model: Any, ties: dict[str, str]) -> None:
     """Replace the ties, target to source, that loading and `tie_weights` restore."""
     model.all_tied_weights_keys, model._tied_weights_keys = ties, dict(ties)

@@ -1,0 +1,102 @@
+"""Runs a GGUF file in the llama.cpp that is installed."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import weakref
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from embpack.errors import InputError, MissingExtraError
+
+SOURCE_KEY = "general.source.huggingface.repository"
+_COMPLAINT = re.compile(r"error|GGML_ASSERT|what\(\)", re.IGNORECASE)
+
+
+class LlamaCppError(InputError):
+    """llama.cpp did not open or run a file."""
+
+
+def find_program(name: str) -> str | None:
+    """On PATH, or beside this Python, where conda puts it."""
+    return shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
+
+
+def find_library() -> Path:
+    """llama.cpp's own builds keep it beside their programs, and package managers in `lib`."""
+    for program in filter(None, map(find_program, ("llama-cli", "llama-quantize"))):
+        folder = Path(program).resolve().parent
+        for place in (folder, folder.parent / "lib"):
+            for name in ("libllama.so", "libllama.so.0", "libllama.dylib"):
+                if (place / name).is_file():
+                    return place / name
+    raise MissingExtraError(
+        "llama.cpp is not on PATH, or was built without libllama; one way to install it is "
+        "conda install -c conda-forge llama.cpp"
+    )
+
+
+class LlamaCpp:
+    """One file, for sequences of at most `tokens`. Close it, or it lasts as long as this object."""
+
+    def __init__(self, path: Path, tokens: int) -> None:
+        worker = Path(__file__).with_name("worker.py")
+        command = [
+            sys.executable,
+            "-I",
+            worker,
+            find_library(),
+            path,
+            tokens,
+            torch.get_num_threads(),
+        ]
+        with ExitStack() as stack:
+            self._log = stack.enter_context(TemporaryFile())
+            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+            self._process = stack.enter_context(subprocess.Popen(list(map(str, command)), **pipes))
+            stack.callback(self._process.kill)
+            found = self._ask("describe", SOURCE_KEY)
+            self.close = weakref.finalize(self, stack.pop_all().close)
+        self.rows: int = found["rows"]
+        self.tokens: int = found["tokens"]
+        self.pools: bool = found["pools"]  # whether the file is for vectors
+        self.ends: list[int] = found["ends"]
+        self.source: str | None = found["value"] or None
+
+    def _ask(self, *request: Any) -> Any:
+        process: Any = self._process
+        with suppress(BrokenPipeError):  # its log says why
+            process.stdin.raw.write(json.dumps(request).encode() + b"\n")
+        if line := process.stdout.readline():
+            return json.loads(line)
+        status = process.wait()
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").splitlines()
+        said = next(filter(_COMPLAINT.search, lines), f"status {status}")
+        raise LlamaCppError(f"llama.cpp stops with: {said.strip()}")
+
+    def _floats(self, *request: Any) -> Tensor:
+        process: Any = self._process
+        return torch.frombuffer(
+            bytearray(process.stdout.read(self._ask(*request))), dtype=torch.float32
+        )
+
+    def tokenize(self, text: str) -> list[int]:
+        """With the special tokens that the file asks for, and those that are written out."""
+        return self._ask("tokenize", text)
+
+    def logits(self, ids: Tensor, *, afresh: bool = True) -> Tensor:
+        """`[len(ids), rows]`, after the earlier ids unless `afresh`."""
+        return self._floats("logits", ids.tolist(), afresh).view(len(ids), -1)
+
+    def vector(self, text: str, tokens: int | None = None) -> Tensor:
+        """Pooled as the file says, and not normalized. A long text keeps its last token."""
+        ids, most = self.tokenize(text), min(tokens or self.tokens, self.tokens)
+        return self._floats("vector", ids[:-1][: most - 1] + ids[-1:])
