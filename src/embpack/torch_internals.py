@@ -5,8 +5,8 @@ The exception is the modules of `embpack.nn`, which read their own `_buffers` an
 """
 
 import copy
-from collections.abc import Callable, Container
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,11 +39,20 @@ def is_metadata_assertion(operator: Any) -> bool:
     return operator is torch.ops.aten._assert_tensor_metadata.default
 
 
-def sizes_kept_free() -> AbstractContextManager[Any]:
-    """Without this, an example size of 0 or 1 becomes a constant of a captured graph."""
+@contextmanager
+def sizes_kept_free() -> Iterator[None]:
+    """Without this, an example size of 0 or 1 becomes a constant of a captured graph.
+
+    With free sizes, the cache of fake tensors doubles the time that it is meant to save.
+    """
+    from torch._dynamo import config
     from torch.fx.experimental import _config
 
-    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    with (
+        _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        config.patch(fake_tensor_cache_enabled=False),
+    ):
+        yield
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:

@@ -52,7 +52,9 @@ def test_packed_tables_keep_their_values(tmp_path, tied):
     path = export(Uses(tables, tied), torch.tensor([[1]]), tmp_path / "tables.onnx")
     onnx.checker.check_model(path)
     operators = [node.op_type for node in onnx.load(path).graph.node]
-    assert operators.count("GatherBlockQuantized") == len(tables)
+    # Some releases misread a tied table's zero points in that operator, without an error.
+    gathered = [table for table in tables if not (tied and table.format.grid == "zero_point")]
+    assert operators.count("GatherBlockQuantized") == len(gathered)
     assert operators.count("MatMulNBits") == len(tables) * tied
     for ids in (torch.arange(36).view(2, 18) + 1, torch.tensor([[0]])):
         outputs = run(path, ids)

@@ -17,6 +17,7 @@ def write_card(
     source: str | None,
     figures: Mapping[str, str],
     checks: Sequence[Check],
+    needs: Sequence[str],
     loading_lines: Sequence[str],
 ) -> None:
     """A source that is a folder stays unnamed: the card is published, and the path is private."""
@@ -25,7 +26,7 @@ def write_card(
     lines += [f"base_model: {source}", "base_model_relation: quantized"] if is_public else []
     lines += ["---", "", f"# {source if is_public else 'A model'}, quantized with embpack", ""]
     lines += [
-        "It needs no embpack to run.",
+        " ".join(["It runs without embpack.", *needs]),
         "",
         "```",
         *loading_lines,

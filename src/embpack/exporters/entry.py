@@ -134,6 +134,7 @@ def run_export(
         staged(path.absolute(), folder=folder, listed=is_described) as draft,
     ):
         details = implementation.write(job, draft) or {}
+        needs = [f"It needs {details['needs']}."] if "needs" in details else []
         if is_described:
             text = asdict(text_settings(job.packed)) if is_sentence_transformer(job.packed) else {}
             manifest = ExportRecord(
@@ -159,6 +160,7 @@ def run_export(
                 source=source,
                 figures=figures,
                 checks=checks,
+                needs=needs,
                 loading_lines=implementation.loading_lines(job, Path(path.absolute().name)),
             )
         files = written_files(draft, path)
@@ -169,7 +171,7 @@ def run_export(
         files=files,
         size=sum(size for file, size in files.items() if aside not in file.parents),
         checks=checks,
-        notes=notes_on(job),
+        notes=needs + notes_on(job),
         loading_lines=implementation.loading_lines(job, path),
         evaluable=is_described and exporter.evaluated and job.tokenizer is not None,
     )

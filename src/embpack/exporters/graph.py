@@ -1,5 +1,6 @@
 """Finds the tables of a captured graph, and refuses those that a target does not take."""
 
+from collections.abc import Sized
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -50,7 +51,7 @@ def table_arguments(node: Node) -> list[tuple[Node, str]]:
     return list(zip(datas, str(spec).split(), strict=True))  # type: ignore[arg-type]
 
 
-def require_tables(tables: dict[Node, GraphTable]) -> None:
+def require_tables(tables: Sized) -> None:
     if not tables:
         raise InputError(
             "the model reads no packed table: first call embpack.quantize_model, "

@@ -56,6 +56,7 @@ EXPORTERS = {
         options=("dynamic_shapes", "portable"),
         suffix=".onnx",
         tasks=tuple(TASKS),
+        folder=True,
         folder_tasks=tuple(TASKS),
         evaluated=True,
     ),

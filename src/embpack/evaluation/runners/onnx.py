@@ -10,7 +10,7 @@ from torch import Tensor
 
 from embpack.errors import InputError
 from embpack.evaluation.runners.files import Subject
-from embpack.exporters.files import companion_folder, read_manifest
+from embpack.exporters.files import companion_folder, graph_file, read_manifest
 from embpack.exporters.onnx.checking import open_session
 from embpack.exporters.qnn.runtime import check_soc, context_path, htp_session
 from embpack.integrations.transformers.hub import load_tokenizer
@@ -102,7 +102,7 @@ def open_onnx(path: Path, tokenizer: Any = None) -> Subject:
         session = htp_session(context_path(path), check_soc(manifest.details["soc"]))
         runner = StepRunner(session) if causal else OneTextEncoder(session, tokenizer, length)
     else:
-        session = open_session(path)
+        session = open_session(graph_file(path, "model", "model"))
         runner = (
             GrowingRunner(session, length) if causal else BatchEncoder(session, tokenizer, length)
         )

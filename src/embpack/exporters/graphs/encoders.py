@@ -55,6 +55,13 @@ class EncoderInterface(Interface):
         return is_sentence_transformer(self.model) and self._is_pooled
 
     @property
+    def _task(self) -> str | None:
+        """A sparse model's loader pools the logits of a masked language model."""
+        is_split = is_sentence_transformer(self.model) and not self._is_whole_pipeline
+        fills = is_split and getattr(self.model[0], "transformer_task", None) == FILLS
+        return FILLS if fills else self.job.task
+
+    @property
     def input_names(self) -> list[str]:
         names = ["input_ids", "attention_mask"]
         if self._is_pooled:
@@ -67,18 +74,18 @@ class EncoderInterface(Interface):
 
     @property
     def outputs(self) -> dict[str, Axes]:
-        if self.job.task == VECTORS:
+        if self._task == VECTORS:
             return (
                 {"sentence_embedding": BATCH} if self._is_pooled else {"last_hidden_state": TOKENS}
             )
         if self._is_whole_pipeline:
             return {"logits": BATCH, "scores": BATCH}
-        return _HEAD_OUTPUTS[str(self.job.task)]
+        return _HEAD_OUTPUTS[str(self._task)]
 
     def _own_call(self, model: Any, **inputs: Tensor) -> tuple[Tensor, ...]:
         """Of the transformers model."""
         model = outermost_models(model)[0]
-        if self.job.task != VECTORS:
+        if self._task != VECTORS:
             output = model(**inputs)
             return tuple(getattr(output, name) for name in self.outputs)
         states, weights = encoder_of(model)(**inputs)[0], inputs["attention_mask"][..., None]

@@ -17,6 +17,8 @@ from embpack.extras import require
 
 RUNTIME = "ONNX Runtime"
 TOLERANCE = Tolerance(warn_db=50, fail_db=20)
+# Where the runtime rounds each product's input to 8 bits.
+ROUNDED_TOLERANCE = Tolerance(warn_db=15, fail_db=5)
 
 
 def open_session(path: Path) -> Any:
@@ -64,6 +66,20 @@ def _read_back(files: Sequence[Path], why: object) -> list[Check]:
     return [Check("the graph", "valid ONNX"), not_run(RUNTIME, why)]
 
 
+def _check_unrounded(job: ExportJob, file: Path) -> list[Check]:
+    """With float products, since their rounding could hide a fault in the fused attention."""
+    onnx, copy = require("onnx", "onnx"), file.with_name("unrounded.onnx")
+    model = onnx.load(file, load_external_data=False)
+    for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+    copy.write_bytes(model.SerializeToString())
+    session = open_session(copy)
+    copy.unlink()
+    runtime = f"{RUNTIME} with float products"
+    return check_graphs(job, runtime, lambda _, feeds: run_session(session, feeds), TOLERANCE)
+
+
 def check(job: ExportJob, path: Path, details: dict[str, Any]) -> list[Check]:
     names = details.get("graphs", ["model"])
     files = {name: graph_file(path, name, names[-1]) for name in names}
@@ -76,12 +92,18 @@ def check(job: ExportJob, path: Path, details: dict[str, Any]) -> list[Check]:
     def session(name: str = "model") -> Any:
         return open_session(files[name])
 
+    def run(name: str, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
+        return run_session(session(name), feeds)
+
+    tolerance = ROUNDED_TOLERANCE if job.folder or job.portable else TOLERANCE
     if job.kind != "module":
-        return check_graphs(job, RUNTIME, lambda name, x: run_session(session(name), x), TOLERANCE)
+        is_fused = job.folder and job.kind == "causal" and not job.portable
+        unrounded = _check_unrounded(job, files["model"]) if is_fused else []
+        return check_graphs(job, RUNTIME, run, tolerance) + unrounded
     return check_module(
         job,
         RUNTIME,
         lambda inputs: run_in_order(session(), inputs),
-        TOLERANCE,
+        tolerance,
         takes=lambda inputs: _takes(session(), inputs),
     )

@@ -1,5 +1,6 @@
 """Writes an ONNX model, with its tensors in a second file where one file cannot hold them."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,13 @@ from embpack.extras import require
 MOST_INLINE_BYTES = 2**31 - 2**26
 
 
-def save(model: Any, path: Path) -> None:
-    """Save an `onnx_ir.Model`. External tensors go to `<path>.data`."""
+def save(model: Any, path: Path, *, data_suffix: str = ".data") -> None:
+    """Save an `onnx_ir.Model`. External tensors go to `<path><data_suffix>`."""
     stored = sum(value.const_value.nbytes for value in model.graph.initializers.values())
-    external = f"{path.name}.data" if stored > MOST_INLINE_BYTES else None
+    external = path.name + data_suffix if stored > MOST_INLINE_BYTES else None
     model.producer_name = "embpack"
     require("onnx_ir", "onnx").save(model, path, format="protobuf", external_data=external)
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -1,105 +1,117 @@
-"""From a job to an ONNX file, through PyTorch's own ONNX exporter."""
+"""From a job to an ONNX file, or to a folder of them in the hub's layout."""
 
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from embpack.errors import InputError
-from embpack.exporters.activations import inline_quantizers
-from embpack.exporters.capture import capture, graph_module
+from embpack import progress
 from embpack.exporters.files import graph_file
-from embpack.exporters.graph import find_tables, require_tables
+from embpack.exporters.graph import require_tables
 from embpack.exporters.graphs import Graph, graphs_of
+from embpack.exporters.graphs.base import TRIAL_TOKENS, trial_batch
 from embpack.exporters.job import ExportJob
-from embpack.exporters.lowering import lower
-from embpack.exporters.onnx.operators import OnnxTable
+from embpack.exporters.onnx import fusing
+from embpack.exporters.onnx.attention import with_fused_attention
+from embpack.exporters.onnx.folder import compact_vocabulary, write_settings
+from embpack.exporters.onnx.forms import Forms, StandIn
+from embpack.exporters.onnx.nodes import Nodes, finish, store_halves
+from embpack.exporters.onnx.outliers import tables_without_outliers
+from embpack.exporters.onnx.releases import oldest_runtime
 from embpack.exporters.onnx.saving import save
-from embpack.exporters.quiet import quiet
+from embpack.exporters.onnx.sentences import undescribed_part
+from embpack.exporters.onnx.tracing import trace
 from embpack.exporters.sizes import graph_bytes
 from embpack.exporters.wrappers import state_refusal, token_limit
-from embpack.extras import require
+from embpack.integrations.sentence_transformers import is_sentence_transformer
+from embpack.integrations.transformers.structure import outermost_models
+from embpack.nn import float_matrix, module_kind
 
-OPSET = 21
-MOST_FOLDED_VALUES = 256
-
-
-def _keep_tables_as_stored(node: Any) -> bool | None:
-    """Forbid folding that would store a table's tensor wider, or twice. None leaves it open."""
-    names = (value.name or "" for value in node.inputs if value is not None)
-    return False if any(name.startswith("table_") for name in names) else None
-
-
-def _name_sizes(converted: Any, graph: Graph) -> None:
-    for value in (*converted.inputs, *converted.outputs) if graph.axes else ():
-        sizes = zip_longest(graph.axes[value.name], value.shape)
-        value.shape = type(value.shape)([name or size for name, size in sizes])
+# transformers.js sizes an empty cache by the name `batch_size`.
+_HUB_SIZES = {
+    "batch": "batch_size",
+    "tokens": "sequence_length",
+    "past_tokens": "past_sequence_length",
+    "all_tokens": "total_sequence_length",
+}
+_SETTINGS_BYTES = 32_000  # the configs and the card
 
 
-def _tidy(model: Any, graph: Graph) -> None:
-    require("onnxscript.optimizer", "onnx").optimize_ir(
-        model, output_size_limit=MOST_FOLDED_VALUES, should_fold=_keep_tables_as_stored
-    )
-    # Stack traces would put the user's paths into the file, and megabytes with them.
-    require("onnx_ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(model)
-    for node in model.graph:
+def _name_sizes(converted: Any, graph: Graph, names: dict[str, str]) -> None:
+    for node in converted:
         for value in node.outputs:
             if not value.is_graph_output():
-                value.shape = None  # the runtime infers them, under the sizes' new names
-    _name_sizes(model.graph, graph)
+                value.shape = value.type = None  # the runtime infers them, under the new names
+    for value in (*converted.inputs, *converted.outputs) if graph.axes else ():
+        sizes = zip_longest(graph.axes[value.name], value.shape)
+        value.shape = type(value.shape)([names.get(name, name) or size for name, size in sizes])
 
 
-def convert(graph: Graph, job: ExportJob) -> Any:
-    """An `onnx_ir.Model`."""
-    inputs, shapes = graph.inputs, graph.shapes
-    captured = graph_module(capture(graph.module, inputs, shapes))
-    require_tables(find_tables(captured, "onnx"))
-    lowered = lower(
-        captured, "onnx", lambda table, use: OnnxTable(table, multiplied=use.multiplied)
-    )
-    inline_quantizers(lowered)
-    with quiet():
-        try:
-            converted = torch.onnx.export(
-                capture(lowered, inputs, shapes),
-                input_names=graph.input_names,
-                output_names=graph.output_names,
-                opset_version=OPSET,
-                optimize=False,
-                verbose=False,
-            )
-        except torch.onnx.OnnxExporterError as error:
-            cause = str(error.__cause__ or error).splitlines()[0]
-            raise InputError(f"PyTorch cannot convert this model to ONNX: {cause}") from error
-        _tidy(converted.model, graph)  # type: ignore[union-attr]
-    return converted.model  # type: ignore[union-attr]
+def _forms(job: ExportJob, graph: Graph) -> Forms:
+    if not job.folder or job.kind != "encoder":
+        return Forms(portable=job.portable, fast=job.folder)
+    feeds = trial_batch(job, TRIAL_TOKENS)
+    feeds["token_type_ids"] = feeds["input_ids"] * 0
+    return Forms(portable=job.portable, fast=True, integer=tables_without_outliers(graph, feeds))
+
+
+def convert(graph: Graph, job: ExportJob) -> tuple[Any, list[StandIn]]:
+    """An `onnx_ir.Model`, and the packed tables that it reads."""
+    forms = _forms(job, graph)
+    if job.folder and job.kind == "causal" and not job.portable:
+        graph = with_fused_attention(graph, job.model)
+    model, stand_ins = trace(graph)
+    nodes = Nodes(model.graph)
+    if job.folder:
+        store_halves(nodes)
+        fusing.fuse_rotations(nodes)
+        fusing.drop_round_trips(nodes)
+        fusing.divide_by_norms(nodes)
+        fusing.keep_norms_apart(nodes)
+    forms.replace(nodes, stand_ins)
+    finish(model)
+    _name_sizes(model.graph, graph, _HUB_SIZES if job.folder else {})
+    model.metadata_props["oldest_onnxruntime"] = oldest_runtime(model.graph)
+    return model, stand_ins
 
 
 def refusal(job: ExportJob) -> str | None:
-    return state_refusal(job.model) if job.kind == "causal" else None
+    if job.kind == "causal":
+        return state_refusal(job.model)
+    is_pipeline = is_sentence_transformer(job.model) and outermost_models(job.model)
+    if job.folder and is_pipeline and (part := undescribed_part(job.model)):
+        return (
+            f"the loaders of an ONNX folder know nothing like this model's {part}; "
+            "a path that ends in .onnx gives one file that computes the whole model"
+        )
+    return None
 
 
 def overhead(job: ExportJob) -> int:
-    return graph_bytes(job, per_layer=8_000)
-
-
-def loading_lines(job: ExportJob, path: Path) -> list[str]:
-    *others, main = (graph.name for graph in graphs_of(job))
-    files = {name: graph_file(path, name, main) for name in others} | {"session": path}
-    lines = (
-        f"{name} = onnxruntime.InferenceSession({str(file)!r})" for name, file in files.items()
-    )
-    return ["import onnxruntime", *lines]
+    size = graph_bytes(job, per_layer=4_000)
+    if not job.folder:
+        return size
+    if job.kind == "encoder":  # an integer product has a float32 step for each row
+        layers = (module for module in job.model.modules() if module_kind(module) == "linear")
+        size += 4 * sum(len(float_matrix(layer)) for layer in layers)
+    if vocabulary := getattr(job.tokenizer, "backend_tokenizer", None):
+        size += len(compact_vocabulary(vocabulary.to_str()))
+    return size + _SETTINGS_BYTES
 
 
 def write(job: ExportJob, path: Path) -> dict[str, Any]:
-    require("onnxscript", "onnx")
-    graphs = graphs_of(job)
+    graphs, releases, tables = graphs_of(job), [], []
     for graph in graphs:
-        save(convert(graph, job), graph_file(path, graph.name, graphs[-1].name))
-    return (
-        {}
-        if job.kind == "module"
-        else {"max_seq_len": token_limit(job.model), "graphs": [graph.name for graph in graphs]}
-    )
+        progress.note(f"Tracing {graph.name}...")
+        model, stand_ins = convert(graph, job)
+        tables += stand_ins
+        releases.append(model.metadata_props["oldest_onnxruntime"])
+        file = graph_file(path, graph.name, graphs[-1].name)
+        file.parent.mkdir(exist_ok=True)
+        save(model, file, data_suffix="_data" if job.folder else ".data")
+    require_tables(tables)
+    if job.folder:
+        write_settings(job, path, model.graph)
+    details: dict[str, Any] = {"needs": f"ONNX Runtime {max(releases)} or later"}
+    if job.kind != "module":
+        details |= {"max_seq_len": token_limit(job.model), "graphs": [one.name for one in graphs]}
+    return details

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from embpack.exporters.onnx.operators import OnnxTable
+from embpack.exporters.onnx.blocks import Blocks
 from embpack.exporters.qnn.builder import Builder, Coded, Grid
 from embpack.formats.packing import pack_bits, unpack_bits, unpack_scales
 from embpack.tables import PackedTable
@@ -88,7 +88,7 @@ def _codes_padded_with_zeros(table: PackedTable, width: int) -> torch.Tensor:
 
 
 def _blockwise_product(b: Builder, table: PackedTable, x: Coded, count: int, grid: Grid) -> Coded:
-    blocks = OnnxTable(table, multiplied=True)
+    blocks = Blocks(table, multiplied=True)
     width = blocks.blocks * blocks.block
     codes, *grids = blocks.product_inputs()
     if width > table.width:  # the HTP takes only whole blocks

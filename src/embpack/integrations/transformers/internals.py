@@ -75,17 +75,25 @@ def takes_other_attention(model: Any) -> bool:
 
 
 @contextmanager
-def attending_with(config: Any, attend: Callable[..., Any]) -> Iterator[None]:
-    """Inside the block, the layers that read `config` call `attend` as their attention."""
+def attending_with(
+    config: Any, attend: Callable[..., Any], *, masked: bool = False
+) -> Iterator[None]:
+    """Inside the block, the layers that read `config` call `attend` as their attention.
+
+    If `masked`, it gets the mask that eager attention adds to its scores.
+    """
+    from transformers.masking_utils import AttentionMaskInterface, eager_mask
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    previous = config._attn_implementation
-    ALL_ATTENTION_FUNCTIONS[_ATTENTION], config._attn_implementation = attend, _ATTENTION
+    previous, name = config._attn_implementation, _ATTENTION + "_masked" * masked
+    if masked:
+        AttentionMaskInterface.register(name, eager_mask)
+    ALL_ATTENTION_FUNCTIONS[name], config._attn_implementation = attend, name
     try:
         yield
     finally:
         config._attn_implementation = previous
-        del ALL_ATTENTION_FUNCTIONS[_ATTENTION]
+        del ALL_ATTENTION_FUNCTIONS[name]
 
 
 def load_with_classes(model_class: Any, name: str, classes: dict[str, type], **options: Any) -> Any:
