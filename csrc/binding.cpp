@@ -76,9 +76,22 @@ void bags(const std::vector<const Format*>& formats, nb::tuple datas, const std:
                        include_last_offset, threads});
 }
 
-void linear(const Format& format, Capsule data, Capsule x, Capsule bias, Capsule out, int threads) {
+// False if decoding rows for a float product would be faster, and nothing was done.
+bool linear(const Format& format, Capsule data, Capsule x, Capsule bias, Capsule out, int threads, bool narrow,
+            int rescored) {
+  const Array input = array_of(x);
+  if (std::max<i64>(input.size / format.width, 1) > linear_token_limit(format)) return false;
   const Table table(format, array_of(data));
-  run_unlocked(LinearCall{table, array_of(x), array_of(bias), array_of(out), threads});
+  run_unlocked(LinearCall{table, input, array_of(bias), array_of(out), threads, narrow, rescored});
+  return true;
+}
+
+// As `linear` for rows [begin, end), with no bias and no rescoring.
+void linear_rows(Format format, Capsule data, Capsule x, i64 begin, i64 end, Capsule out, int activation_bits,
+                 int threads) {
+  Table table(format, array_of(data));
+  keep_rows(table, format, begin, end);
+  run_unlocked(LinearCall{table, array_of(x), {}, array_of(out), threads, activation_bits == 8});
 }
 
 void encode(const Format& format, Capsule weight, Capsule out, Capsule peaks, bool search,
@@ -132,7 +145,8 @@ NB_MODULE(_core, module) {
   const auto optional = nb::arg().none();
   module.def("lookup", lookup, given, given, given, optional, given, given);
   module.def("bags", bags, given, given, given, given, given, optional, given, given, optional, given, given);
-  module.def("linear", linear, given, given, given, optional, given, given);
+  module.def("linear", linear, given, given, given, optional, given, given, given, given);
+  module.def("linear_rows", linear_rows);
   module.def("linear_token_limit", linear_token_limit);
   module.def("encode", encode);
   module.def("round_with_feedback", round_with_feedback, given, given, given, given, given, optional, optional, given);

@@ -99,8 +99,9 @@ i64 linear_token_limit(const Format& format) {
 void run(const LinearCall& call) {
   const Table& table = call.table;
   require(linear_token_limit(table.format) > 0, "the group size must be a multiple of 8");
-  require(call.x.type == Type::f32 && call.x.size % table.format.width == 0,
-          "the input must be float32 rows of the table's width");
+  require(is_float(call.x.type) && call.x.size % table.format.width == 0,
+          "the input must be float rows of the table's width");
+  require(call.rescored >= 0 && call.rescored <= 1 << 16, "unsupported number of rows to rescore");
   require(!call.bias || (call.bias.type == Type::f32 && call.bias.size == table.rows),
           "there must be one float32 bias for each row");
   prepare_output(call.out, call.x.size / table.format.width, table.rows);

@@ -34,6 +34,8 @@ struct LinearCall {
   const Table& table;
   Array x, bias, out;
   int threads;
+  bool narrow = false;  // activations may have 8 bits in place of 16
+  int rescored = 0;     // if they do, this many of a token's highest results are made exact
 };
 
 // Also writes what PeaksCall does. A row that is not finite gets bytes that mean nothing.

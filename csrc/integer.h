@@ -1,76 +1,106 @@
 // Integer products of codes and activations, for both linear kernels.
 //
-// A token's activations are rounded to 16 bits, on one scale. A lane multiplies four codes by four
-// activations, which two 32-bit words hold: as their high and low bytes where the CPU has a byte
-// dot product, and otherwise as the even and the odd pair.
+// A lane multiplies four codes by four activations. Narrow ones have 8 bits, and fill one 32-bit
+// word. Wide ones have 16, and fill two: as their high and low bytes where the CPU has a byte dot
+// product, and otherwise as the even and the odd pair.
 #pragma once
 
-constexpr float kLargestActivation = 127 * 256 + 127;  // both its bytes fit int8
-constexpr int kMostSteps = 64;                         // before a 32-bit sum could overflow
-
-#if defined(EMBPACK_DOT_BYTES)
-
-struct Codes {
+struct ByteCodes {
   static constexpr int kParts = 1;
   Ints part[kParts];
-};
-INLINE Codes codes_of_bytes(Ints bytes) { return {bytes}; }
-INLINE Codes codes_of_pairs(Shorts even, Shorts odd) { return {(Ints)(even | odd << 8)}; }
-
-struct Sum {
-  Ints high{}, low{};
-  INLINE void add(const Codes& codes, Ints first, Ints second) {
-    high = dot_bytes(high, codes.part[0], first);
-    low = dot_bytes(low, codes.part[0], second);
-  }
-  INLINE Floats total() const { return to_floats((Ints)(((Words)high << 8) + (Words)low)); }
-
-  // The total of one short run, in a single register.
-  template <int Count>
-  static INLINE Floats of(const Codes (&codes)[Count], const Ints* words) {
-    Ints sum{};
-    UNROLL for (int v = 0; v < Count; ++v) sum = dot_bytes(sum, codes[v].part[0], words[2 * v]);
-    sum = (Ints)((Words)sum << 8);
-    UNROLL for (int v = 0; v < Count; ++v) sum = dot_bytes(sum, codes[v].part[0], words[2 * v + 1]);
-    return to_floats(sum);
+  static INLINE ByteCodes of_bytes(Ints bytes) { return {bytes}; }
+  // From two codes at the top of each 16 bits.
+  static INLINE ByteCodes of_pairs(Shorts pairs, int bits) {
+    const unsigned short mask = (1 << bits) - 1;
+    return {(Ints)((pairs >> (16 - 2 * bits) & mask) | (pairs >> (8 - bits) & 0xff00))};
   }
 };
 
-INLINE void split(const short* __restrict values, i64 count, u8* __restrict first, u8* __restrict second) {
-  for (i64 i = 0; i < count; ++i) first[i] = (values[i] + 128) >> 8, second[i] = values[i];
-}
-
-#else
-
-struct Codes {
+struct ShortCodes {
   static constexpr int kParts = 2;
   Ints part[kParts];
+  static INLINE ShortCodes of_bytes(Ints bytes) { return {(Ints)((Shorts)bytes & 255), (Ints)((Shorts)bytes >> 8)}; }
+  static INLINE ShortCodes of_pairs(Shorts pairs, int bits) {
+    const unsigned short mask = (1 << bits) - 1;
+    return {(Ints)(pairs >> (16 - 2 * bits) & mask), (Ints)(pairs >> (16 - bits))};
+  }
 };
-INLINE Codes codes_of_pairs(Shorts even, Shorts odd) { return {(Ints)even, (Ints)odd}; }
-INLINE Codes codes_of_bytes(Ints bytes) {
-  return codes_of_pairs((Shorts)bytes & 255, (Shorts)bytes >> 8);
-}
 
-struct Sum {
-  Ints sum{};
-  INLINE void add(const Codes& codes, Ints first, Ints second) {
-    sum = dot_shorts(dot_shorts(sum, codes.part[0], first), codes.part[1], second);
+// Narrow and Wide are each a running sum, and say how their operands are laid out.
+struct Wide {
+  static constexpr int kWords = 2;
+  static constexpr float kLargest = 127 * 256 + 127;  // both its bytes fit int8
+  static constexpr int most_steps(int) { return 64; }  // before a sum of such codes could overflow
+
+#if defined(EMBPACK_DOT_BYTES)
+  using Codes = ByteCodes;
+  static INLINE void split(const short* __restrict values, i64 count, u8* __restrict words) {
+    for (i64 i = 0; i < count; ++i) words[i] = (values[i] + 128) >> 8, words[count + i] = values[i];
+  }
+  INLINE void add(const Codes& codes, const Ints* words) {
+    high = dot_bytes(high, codes.part[0], words[0]);
+    low = dot_bytes(low, codes.part[0], words[1]);
+  }
+  INLINE Floats total() const { return to_floats((Ints)(((Words)high << 8) + (Words)low)); }
+  Ints high{}, low{};
+#else
+  using Codes = ShortCodes;
+  static INLINE void split(const short* __restrict values, i64 count, u8* __restrict words) {
+    for (i64 i = 0; i < count; i += 2) store(words + i, values[i]), store(words + count + i, values[i + 1]);
+  }
+  INLINE void add(const Codes& codes, const Ints* words) {
+    sum = dot_shorts(dot_shorts(sum, codes.part[0], words[0]), codes.part[1], words[1]);
   }
   INLINE Floats total() const { return to_floats(sum); }
-
-  template <int Count>
-  static INLINE Floats of(const Codes (&codes)[Count], const Ints* words) {
-    Sum sum;
-    UNROLL for (int v = 0; v < Count; ++v) sum.add(codes[v], words[2 * v], words[2 * v + 1]);
-    return sum.total();
-  }
+  Ints sum{};
+#endif
 };
 
-INLINE void split(const short* __restrict values, i64 count, u8* __restrict first, u8* __restrict second) {
-  for (i64 i = 0; i < count; i += 2) store(first + i, values[i]), store(second + i, values[i + 1]);
+#if defined(EMBPACK_DOT_BYTES) || defined(EMBPACK_AVX512) || defined(EMBPACK_AVX2)
+struct Narrow {
+  static constexpr int kWords = 1;
+  static constexpr float kLargest = 127;
+  using Codes = ByteCodes;
+  static INLINE void split(const short* __restrict values, i64 count, u8* __restrict words) {
+    for (i64 i = 0; i < count; ++i) words[i] = values[i];
+  }
+
+#if defined(EMBPACK_DOT_BYTES)
+  static constexpr int most_steps(int) { return 4096; }
+  INLINE void add(const Codes& codes, const Ints* words) { sum = dot_bytes(sum, codes.part[0], words[0]); }
+  INLINE Floats total() const { return to_floats(sum); }
+  Ints sum{};
+#else
+  static constexpr int most_steps(int bits) { return 32767 / (2 * 127 * ((1 << bits) - 1)); }
+  INLINE void add(const Codes& codes, const Ints* words) { sum += dot_pairs(codes.part[0], words[0]); }
+  INLINE Floats total() const { return to_floats(dot_shorts(Ints{}, (Ints)sum, Ints{} + 0x10001)); }
+  Shorts sum{};
+#endif
+};
+#else
+using Narrow = Wide;  // this CPU multiplies bytes no faster
+#endif
+
+// The total of one short run, in a single register.
+template <class Sum, int Count>
+INLINE Floats total_of(const typename Sum::Codes (&codes)[Count], const Ints* words) {
+#if defined(EMBPACK_DOT_BYTES)
+  Ints sum{};
+  UNROLL for (int word = 0; word < Sum::kWords; ++word) {
+    sum = (Ints)((Words)sum << 8);
+    UNROLL for (int v = 0; v < Count; ++v) sum = dot_bytes(sum, codes[v].part[0], words[Sum::kWords * v + word]);
+  }
+  return to_floats(sum);
+#else
+  Sum sum;
+  UNROLL for (int v = 0; v < Count; ++v) sum.add(codes[v], words + Sum::kWords * v);
+  return sum.total();
+#endif
 }
 
-#endif
+// Wider codes gain little from narrow activations, and are too precise for them.
+constexpr int kMostNarrowBits = 4;
+INLINE bool suits_narrow(const Layout& layout) { return layout.bits <= kMostNarrowBits && !layout.trellis; }
 
 // What is taken from each 8-bit code to make it fit the instruction.
 #if defined(EMBPACK_SIGNED_CODES)
@@ -78,6 +108,8 @@ constexpr unsigned kByteBias = 128;
 #else
 constexpr unsigned kByteBias = 0;
 #endif
+
+INLINE Ints unbiased(Ints bytes) { return (Ints)((Words)bytes ^ kByteBias * 0x01010101); }
 
 // kStepCodes codes of any width, in their own order.
 class Unpacker {
@@ -91,7 +123,7 @@ class Unpacker {
     shifts_ = (lane % 2 * 0x04040404 + 0x03020100) * bits;
 #else
     // Each 16 bits take the bytes of two codes, and a product moves the pair to their top.
-    const Ints even = lane % 4 * 4 * bits, odd = even + 2 * bits;
+    const Ints even = lane % 4 * 4 * bits + part_skews(2 * bits), odd = even + 2 * bits;
     auto pick = [](Ints bit) { return ((bit >> 3) * 0x0101 + 0x0100) & 0x0f0f; };
     auto raise = [bits](Ints bit) { return (Ints{} + 1) << (16 - 2 * bits - (bit & 7)); };
     bytes_ = pick(even) | pick(odd) << 16;
@@ -101,16 +133,17 @@ class Unpacker {
 
   INLINE int step_bytes() const { return kStepCodes / 8 * bits_; }
 
-  INLINE Codes operator()(const u8* from, bool starts_row) const {
-    if (trellis_) return codes_of_bytes((Ints)((Words)levels_(from, starts_row) ^ kByteBias * 0x01010101));
-    if (bits_ == 8) return codes_of_bytes((Ints)(load<Words>(from) ^ kByteBias * 0x01010101));
-    const unsigned short mask = (1 << bits_) - 1;
+  template <class Codes>
+  INLINE Codes unpack(const u8* from, bool starts_row) const {
+    if (trellis_) return Codes::of_bytes(unbiased(levels_(from, starts_row)));
+    if (bits_ == 8) return Codes::of_bytes(unbiased(load<Ints>(from)));
 #if defined(__AVX512VBMI__)
+    const int mask = (1 << bits_) - 1;
     const __m512i bytes = _mm512_permutexvar_epi8((__m512i)bytes_, load<__m512i>(from));
-    return {(Ints)_mm512_multishift_epi64_epi8((__m512i)shifts_, bytes) & mask * 0x01010101};
+    return Codes::of_bytes((Ints)_mm512_multishift_epi64_epi8((__m512i)shifts_, bytes) & mask * 0x01010101);
 #else
     const Shorts pairs = (Shorts)shuffle_bytes(load_parts(from, 2 * bits_), bytes_) * (Shorts)shifts_;
-    return codes_of_pairs(pairs >> (16 - 2 * bits_) & mask, pairs >> (16 - bits_));
+    return Codes::of_pairs(pairs, bits_);
 #endif
   }
 
@@ -129,64 +162,13 @@ struct Affine {
 // The usual layout: float16 scales, and a grid that stores no offsets.
 INLINE bool is_usual(const Layout& layout) { return layout.scale_type == Type::f16 && layout.zero > 0; }
 
-INLINE Affine load_affine(const Layout& layout, const u8* row, int first_group) {
-  const GroupTerms terms = load_terms(layout, row, first_group);
+INLINE Affine affine_of(const Layout& layout, const GroupTerms& terms) {
   const Floats zero = kByteBias && (layout.bits == 8 || layout.trellis) ? terms.zero - float(kByteBias) : terms.zero;
-  const Ints present = lane_numbers() < layout.groups - first_group;
-  return {present ? terms.scale : Floats{}, present ? fma(terms.scale, -zero, terms.offset) : Floats{}};
+  return {terms.scale, fma(terms.scale, -zero, terms.offset)};
 }
 
-// Tokens, rounded. A result is (sum over the rounded values) * step + shift.
-class Activations {
- public:
-  Activations(const Table& table, i64 tokens)
-      : table_(table), columns(round_up(table.format.width, 2 * kStepCodes)),
-        groups_(round_up(table.format.layouts[0].groups, kLanes)),
-        values_(2 * tokens * columns), sums_(4 * tokens * groups_), terms_(8 * tokens) {}
-
-  // `scratch` is a Row of `columns`.
-  void round(i64 token, const u8* input, float* scratch) const {
-    const Layout& layout = table_.format.layouts[0];
-    std::memcpy(scratch, input, 4 * layout.width);
-    std::memset(scratch + layout.width, 0, 4 * (columns - layout.width));
-    shift(token) = table_.format.adaptive ? Transform(table_).project(scratch) : 0;
-    Floats peaks{};
-    for (int at = 0; at < columns; at += kLanes) peaks = greater(peaks, abs(load<Floats>(scratch + at)));
-    const float peak = max(reduce(peaks, greater)[0], 0x1p-100f);
-    // NaN or infinity in a token makes all its results NaN.
-    const bool finite = reduce(peaks, greater)[0] < __builtin_inff();
-    step(token) = finite ? peak / kLargestActivation : __builtin_nanf("");
-    if (!finite) return;
-    for (int at = 0; at < columns; at += kLanes) {
-      const Floats rounded = nearest(load<Floats>(scratch + at) * (kLargestActivation / peak));
-      store(values(token) + at, __builtin_convertvector(__builtin_convertvector(rounded, Ints), Halves));
-    }
-    for (int group = 0; group < layout.groups; ++group) {
-      const short* value = values(token) + group * layout.group;
-      i64 sum = 0;
-      for (int at = 0; at < min(layout.group, layout.width - group * layout.group); ++at) sum += value[at];
-      group_sums(token)[group] = sum;
-    }
-  }
-
-  INLINE short* values(i64 token) const { return values_.as<short>() + token * columns; }
-  INLINE float* group_sums(i64 token) const { return sums_.as<float>() + token * groups_; }
-  INLINE float& step(i64 token) const { return terms_.as<float>()[2 * token]; }
-  INLINE float& shift(i64 token) const { return terms_.as<float>()[2 * token + 1]; }
-
- private:
-  const Table& table_;
-
- public:
-  const i64 columns;  // the width, padded with zeros
-
- private:
-  const i64 groups_;
-  Buffer values_, sums_, terms_;
-};
-
-// Writes the results of `count` rows from `row` on, adding the bias.
-INLINE void write_results(const LinearCall& call, i64 token, i64 row, Floats results, i64 count) {
-  if (call.bias) results += load_floats(call.bias.data + 4 * row, count);
-  write(call.out, token * call.table.rows + row, results, count);
+INLINE Affine load_affine(const Layout& layout, const u8* row, int first_group) {
+  const Affine affine = affine_of(layout, load_terms(layout, row, first_group));
+  const Ints present = lane_numbers() < layout.groups - first_group;
+  return {present ? affine.scale : Floats{}, present ? affine.offset : Floats{}};
 }

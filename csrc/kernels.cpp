@@ -1,4 +1,5 @@
 // Every kernel, compiled once for each instruction set. EMBPACK_ISA names the set.
+#include <algorithm>
 #include <initializer_list>
 #include <utility>
 
@@ -25,8 +26,10 @@ namespace isa {
 #include "bag_tile.h"
 #include "bag.h"
 #include "integer.h"
+#include "activations.h"
 #include "linear_rows.h"
 #include "linear_panels.h"
+#include "linear.h"
 #include "range_search.h"
 #include "encode_fused.h"
 #include "encode.h"
@@ -35,7 +38,7 @@ namespace isa {
 // clang-format on
 
 // Without wide or dot-product instructions, torch's float matrix product wins beyond a few tokens.
-constexpr i64 kTokenLimit = kLanes > 4 || Codes::kParts == 1 ? INT64_MAX : kFewTokens;
+constexpr i64 kTokenLimit = Narrow::kWords == 1 ? INT64_MAX : kFewTokens;
 
 }  // namespace isa
 }  // namespace

@@ -5,64 +5,71 @@
 // activations are put in the same order.
 template <int Bits, bool Grouped, bool Trellis>
 struct Step {
-  // Both nibbles of a full vector of bytes: two vectors for each conversion and scaling.
-  static constexpr bool kNibbles = Grouped && Bits == 4;
-  static constexpr int kVectors = kNibbles ? 2 : 1;
+  // Two codes in each byte of a full vector, which share a load, a conversion and a scaling.
+  static constexpr bool kPaired = Bits == 4 ? Grouped || Trellis : Bits == 3 && !Trellis;
+  static constexpr int kVectors = kPaired ? 2 : 1;
   static constexpr int kCodes = kVectors * kStepCodes, kBytes = kCodes * Bits / 8;
   // The bytes repeated across the vector, each copy shifted to another of their codes.
   static constexpr bool kRepeated = !Grouped && !Trellis && Bits < 8 && 8 % Bits == 0 && kBytes >= 4;
 
-  static constexpr int column(int position) {
-    return kNibbles || kRepeated ? position % kBytes * (8 / Bits) + position / kBytes : position;
-  }
+  static constexpr int kApart = kPaired || kRepeated ? 8 / Bits : 1;  // the columns of adjacent codes
 
+  template <class Codes>
   INLINE void unpack(const u8* from, bool starts_row, Codes (&codes)[kVectors]) const {
     constexpr unsigned mask = ((1 << Bits) - 1) * 0x01010101u;
-    if constexpr (kNibbles) {
-      const Words bytes = load_once(from);
-      codes[0] = codes_of_bytes((Ints)(bytes & mask));
-      codes[1] = codes_of_bytes((Ints)(bytes >> 4 & mask));
+    if constexpr (kPaired && Trellis) {
+      Ints levels[2];
+      nibble_levels(from, starts_row, levels);
+      UNROLL for (int v = 0; v < 2; ++v) codes[v] = Codes::of_bytes(unbiased(levels[v]));
+    } else if constexpr (kPaired) {
+      const Words bytes = Bits == 4 ? load_once(from) : (Words)in_order.unpack<ByteCodes>(from, false).part[0];
+      codes[0] = Codes::of_bytes((Ints)(bytes & mask));
+      codes[1] = Codes::of_bytes((Ints)(bytes >> Bits & mask));
     } else if constexpr (kRepeated) {
       const Words shifts = (Words)(lane_numbers() / (kBytes / 4) * Bits);
-      codes[0] = codes_of_bytes((Ints)((Words)repeat<kBytes>(from) >> shifts & mask));
+      codes[0] = Codes::of_bytes((Ints)((Words)repeat<kBytes>(from) >> shifts & mask));
     } else {
-      codes[0] = in_order(from, starts_row);
+      codes[0] = in_order.unpack<Codes>(from, starts_row);
     }
   }
 
-  Unpacker in_order{Bits, Trellis};
-};
-
-// One token, made ready for the rows of one tier.
-struct RowProduct {
-  void (*dot)(const RowProduct&, const u8* const* starts, int count, Floats* totals) = nullptr;
-  const Table* table;
-  int tier;
-  const float* group_sums;
-  float step, shift;
-  Ints* words;        // the activations: the two words of each vector of codes, in turn
-  Ints* lane_groups;  // for each step of a block of kLanes groups, each lane's group
-  Buffer memory;
+  Unpacker in_order{Bits * kVectors, Trellis && !kPaired};
 };
 
 constexpr int kRowsAtOnce = 4;  // they share the loads of the activations
 constexpr int kPrefetchBytes = 2048;
 
-// Multiplies `count` consecutive rows from each of `starts`. The lanes of totals[r * kLanes + i]
-// add up to the result of row i from start r.
+// What is known of kLanes rows before their lanes are added up.
+struct RowSums {
+  Floats totals[kLanes];
+  unsigned scales[kLanes], offsets[kLanes];  // of rows that are one group: as stored, in the low bits
+};
+
+// One token, made ready for the rows of one tier.
+struct RowProduct {
+  // Multiplies `count` consecutive rows from each starts[r], into sums[r] from place `first` on.
+  void (*dot)(const RowProduct&, const u8* const* starts, int first, int count, RowSums* sums) = nullptr;
+  const Table* table;
+  int tier;
+  const float *group_sums, *shares;
+  float step, shift;
+  Ints* words;        // the activations: the words of each vector of codes, in turn
+  Ints* lane_groups;  // for each step of a block of kLanes groups, each lane's group
+  Buffer memory;
+};
+
 // Usual promises is_usual(layout), which saves the branches on the scale type and the grid.
-template <int Bits, bool Grouped, bool Trellis, bool Usual>
-NOINLINE void dot_rows(const RowProduct& product, const u8* const* starts, int count, Floats* totals) {
-  using S = Step<Bits, Grouped, Trellis>;
+template <class Sum, int Bits, bool Usual>
+NOINLINE void dot_groups(const RowProduct& product, const u8* const* starts, int first, int count, RowSums* sums) {
+  using S = Step<Bits, true, false>;
   const S reader;
   Layout layout = product.table->format.layouts[product.tier];
   if (Usual) layout.scale_type = Type::f16, layout.grid = Grid::centered;
-  if (!Grouped) layout.groups = 1;
   const i64 bytes = round_up(layout.code_bytes, S::kBytes);
-  const i64 block_bytes = Grouped ? kLanes * layout.group / S::kCodes * S::kBytes : kMostSteps * S::kBytes;
+  const i64 block_bytes = kLanes * layout.group / S::kCodes * S::kBytes;
   const u8* rows[kRowsAtOnce];
   UNROLL for (int r = 0; r < kRowsAtOnce; ++r) rows[r] = starts[r];
-  for (const Floats* const end = totals + count; totals < end; ++totals) {
+  for (int place = first; place < first + count; ++place) {
     Floats results[kRowsAtOnce] = {};
     const Ints* words = product.words;
     int group = 0;
@@ -71,116 +78,177 @@ NOINLINE void dot_rows(const RowProduct& product, const u8* const* starts, int c
       Floats scales[kRowsAtOnce];
       UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
         const Affine affine = load_affine(layout, rows[r], group);
-        if (Grouped || at == 0)
-          results[r] = fma(affine.offset, load<Floats>(product.group_sums + group), results[r]);
-        scales[r] = affine.scale;
+        results[r] = fma(affine.offset, load<Floats>(product.group_sums + group), results[r]);
+        scales[r] = Sum::kWords == 1 ? affine.scale * load<Floats>(product.shares + group) : affine.scale;
       }
       const Ints* lane_groups = product.lane_groups;
       const i64 block_end = min(bytes, at + block_bytes);
-      Sum sums[kRowsAtOnce];
       do {
         UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
           prefetch(rows[r] + at, kPrefetchBytes);
-          Codes codes[S::kVectors];
+          typename Sum::Codes codes[S::kVectors];
           reader.unpack(rows[r] + at, at == 0, codes);
-          if constexpr (Grouped)
-            results[r] = fma(Sum::of(codes, words), permute(scales[r], *lane_groups), results[r]);
-          else
-            sums[r].add(codes[0], words[0], words[1]);
+          results[r] = fma(total_of<Sum>(codes, words), permute(scales[r], *lane_groups), results[r]);
         }
-        words += 2 * S::kVectors, lane_groups += Grouped;
+        words += Sum::kWords * S::kVectors, ++lane_groups;
       } while ((at += S::kBytes) < block_end);
-      UNROLL for (int r = 0; r < kRowsAtOnce * !Grouped; ++r)
-        results[r] = fma(sums[r].total(), splat(scales[r][0]), results[r]);
-      if (Grouped) group += kLanes;
+      group += kLanes;
     } while (at < bytes);
-    UNROLL for (int r = 0; r < kRowsAtOnce; ++r) totals[r * kLanes] = results[r], rows[r] += layout.row_bytes;
+    UNROLL for (int r = 0; r < kRowsAtOnce; ++r) sums[r].totals[place] = results[r], rows[r] += layout.row_bytes;
   }
 }
 
-// Writes the results of rows [begin, end) of the tier to `out`, padded to whole vectors.
+// Rows that are one group. Their scales are applied later, to kLanes rows at once.
+template <class Sum, int Bits, bool Trellis>
+NOINLINE void dot_whole(const RowProduct& product, const u8* const* starts, int first, int count, RowSums* sums) {
+  using S = Step<Bits, false, Trellis>;
+  const S reader;
+  const Layout layout = product.table->format.layouts[product.tier];
+  const i64 bytes = round_up(layout.code_bytes, S::kBytes);
+  const u8* rows[kRowsAtOnce];
+  UNROLL for (int r = 0; r < kRowsAtOnce; ++r) rows[r] = starts[r];
+  for (int place = first; place < first + count; ++place) {
+    const Ints* words = product.words;
+    i64 at = 0;
+    do {
+      const bool is_first = at == 0;
+      const i64 block_end = min(bytes, at + Sum::most_steps(Bits) / S::kVectors * S::kBytes);
+      Sum running[kRowsAtOnce];
+      do {
+        UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
+          prefetch(rows[r] + at, kPrefetchBytes);
+          typename Sum::Codes codes[S::kVectors];
+          reader.unpack(rows[r] + at, at == 0, codes);
+          UNROLL for (int v = 0; v < S::kVectors; ++v) running[r].add(codes[v], words + v * Sum::kWords);
+        }
+        words += Sum::kWords * S::kVectors;
+      } while ((at += S::kBytes) < block_end);
+      UNROLL for (int r = 0; r < kRowsAtOnce; ++r)
+        sums[r].totals[place] = is_first ? running[r].total() : sums[r].totals[place] + running[r].total();
+    } while (at < bytes);
+    UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
+      sums[r].scales[place] = load<unsigned>(rows[r] + layout.code_bytes);
+      sums[r].offsets[place] = load<unsigned>(rows[r] + layout.offsets_at);
+      rows[r] += layout.row_bytes;
+    }
+  }
+}
+
+INLINE Floats results_of(const RowProduct& product, const RowSums& sums) {
+  const Layout& layout = product.table->format.layouts[product.tier];
+  Floats totals = reduce_rows(sums.totals, add);
+  if (layout.groups == 1) {
+    const Words offsets = load<Words>(sums.offsets);
+    GroupTerms terms{from_low_bits(load<Words>(sums.scales), layout.scale_type), splat(layout.zero), Floats{}};
+    if (layout.grid == Grid::offset) terms.offset = from_low_bits(offsets, layout.scale_type);
+    if (layout.grid == Grid::zero_point) terms.zero = to_floats((Ints)offsets & 255);
+    const Affine affine = affine_of(layout, terms);
+    totals = fma(totals, affine.scale, affine.offset * product.group_sums[0]);
+  }
+  return fma(totals, splat(product.step), splat(product.shift));
+}
+
+// Writes the results of rows [begin, end) of the tier to `out`.
 void multiply_rows(const RowProduct& product, i64 begin, i64 end, float* out) {
   const Table& table = *product.table;
-  // The rows of one pass lie far apart: the memory system serves several streams faster than one.
-  const i64 part = round_up(ceil_div(end - begin, kRowsAtOnce), kLanes);
   const i64 in_place = (table.tail_from - table.tiers[product.tier]) / table.format.layouts[product.tier].row_bytes;
+  // The rows of one pass lie far apart: the memory system serves several streams faster than one.
+  const i64 part = ceil_div(end - begin, kRowsAtOnce);
+  RowSums sums[kRowsAtOnce] = {};
   for (i64 first = begin; first < begin + part; first += kLanes) {
-    Floats totals[kRowsAtOnce][kLanes];
+    const int wanted = min<i64>(kLanes, begin + part - first);
     // Rows that are missing or were copied to the table's tail are found one by one.
-    const int count = first + (kRowsAtOnce - 1) * part + kLanes <= min(end, in_place) ? kLanes : 1;
-    for (int lane = 0; lane < kLanes; lane += count) {
+    int count = max<i64>(1, min<i64>(wanted, min(end, in_place) - first - (kRowsAtOnce - 1) * part));
+    for (int lane = 0; lane < wanted; lane += count, count = 1) {
       const u8* starts[kRowsAtOnce];
       UNROLL for (int r = 0; r < kRowsAtOnce; ++r)
         starts[r] = table.row(product.tier, min(first + r * part + lane, end - 1));
-      product.dot(product, starts, count, totals[0] + lane);
+      product.dot(product, starts, lane, count, sums);
     }
-    for (int r = 0; r < kRowsAtOnce && first + r * part < end; ++r)
-      store(out + (first - begin) + r * part,
-            fma(reduce_rows(totals[r], add), splat(product.step), splat(product.shift)));
+    for (int r = 0; r < kRowsAtOnce && first + r * part < end; ++r) {
+      float* const to = out + (first - begin) + r * part;
+      const Floats results = results_of(product, sums[r]);
+      write({reinterpret_cast<u8*>(to), 0, Type::f32}, 0, results, min<i64>(wanted, end - first - r * part));
+    }
   }
 }
 
-template <int Bits, bool Grouped, bool Trellis>
-void prepare_product(RowProduct& product, const Activations& x, i64 token) {
+template <class Sum, int Bits, bool Grouped, bool Trellis>
+NOINLINE void prepare_product(RowProduct& product, const Activations& x, i64 token) {
   using S = Step<Bits, Grouped, Trellis>;
   const Layout& layout = product.table->format.layouts[product.tier];
   const i64 columns = x.columns;
   const int block_steps = Grouped ? min<i64>(columns, kLanes * layout.group) / S::kCodes : 0;
-  product.memory = Buffer(2 * columns + block_steps * sizeof(Ints), Buffer::uninitialized);
-  product.words = product.memory.as<Ints>();
-  product.lane_groups = product.words + 2 * columns / kStepCodes;
+  product.group_sums = x.group_sums(token), product.shares = x.shares(token);
+  product.step = x.step(token), product.shift = x.shift(token);
+  product.memory = Buffer(Sum::kWords * columns + block_steps * sizeof(Ints), Buffer::uninitialized);
+  Ints* words = product.words = product.memory.as<Ints>();
   for (i64 start = 0; start < columns; start += S::kCodes) {
     const short* const values = x.values(token) + start;
     short ordered[S::kCodes];
-    for (int at = 0; at < S::kCodes; ++at) ordered[at] = values[S::column(at)];
-    for (int v = 0; v < S::kVectors; ++v) {
-      u8* const words = reinterpret_cast<u8*>(product.words + 2 * (start / kStepCodes + v));
-      split(ordered + v * kStepCodes, kStepCodes, words, words + sizeof(Ints));
-    }
+    for (int at = 0; at < S::kCodes / S::kApart; ++at)
+      UNROLL for (int k = 0; k < S::kApart; ++k) ordered[k * S::kCodes / S::kApart + at] = values[at * S::kApart + k];
+    for (int v = 0; v < S::kVectors; ++v, words += Sum::kWords)
+      Sum::split(ordered + v * kStepCodes, kStepCodes, reinterpret_cast<u8*>(words));
   }
-  product.dot = is_usual(layout) ? dot_rows<Bits, Grouped, Trellis, true> : dot_rows<Bits, Grouped, Trellis, false>;
+  if constexpr (Grouped)
+    product.dot = is_usual(layout) ? dot_groups<Sum, Bits, true> : dot_groups<Sum, Bits, false>;
+  else
+    product.dot = dot_whole<Sum, Bits, Trellis>;
+  product.lane_groups = words;
   for (int step = 0; step < block_steps; ++step)
-    product.lane_groups[step] = (step * S::kCodes + lane_numbers() * S::column(4)) / layout.group;
+    product.lane_groups[step] = (step * S::kCodes + lane_numbers() * 4 * S::kVectors) / layout.group;
 }
 
-template <int Tier = 1>
+template <class Sum, int Tier = 1>
 void prepare_product(RowProduct& product, const Layout& layout, const Activations& x, i64 token) {
-  constexpr int bits = kTierBits[Tier];
+  constexpr int bits = kTierBits[Tier], most = Sum::kWords == 1 ? kMostNarrowBits : 8;
   if (layout.bits == bits && layout.trellis)
-    prepare_product<bits, false, bits <= kMostTrellisBits>(product, x, token);
+    prepare_product<Wide, bits, false, bits <= kMostTrellisBits>(product, x, token);
+  else if (layout.bits == bits && layout.groups > 1)
+    prepare_product<Sum, bits, true, false>(product, x, token);
   else if (layout.bits == bits)
-    (layout.groups > 1 ? prepare_product<bits, true, false> : prepare_product<bits, false, false>)(product, x, token);
-  else if constexpr (Tier + 1 < kTiers)
-    prepare_product<Tier + 1>(product, layout, x, token);
+    prepare_product<Sum, bits, false, false>(product, x, token);
+  else if constexpr (bits < most)
+    prepare_product<Sum, Tier + 1>(product, layout, x, token);
 }
 
 constexpr int kFewTokens = 4;
 constexpr int kChunkRows = 2048;
 
 struct RowProducts {
-  RowProducts(const LinearCall& call, int tokens) : x(call.table, tokens) {
+  RowProducts(const LinearCall& call, int tokens) : wide(call.table, tokens), narrow(call.table, tokens * call.narrow) {
     const Format& format = call.table.format;
-    const Row scratch(x.columns);
+    Token input(call);
     for (int token = 0; token < tokens; ++token) {
-      x.round(token, call.x.data + i64{4} * token * format.width, scratch);
+      input.take(token);
+      bool has_wide = false, has_narrow = false;
       for (int tier = 0; tier < kTiers; ++tier) {
-        if (format.adaptive ? tier == 0 || format.tier_rows[tier] == 0 : tier > 0) continue;
+        if (!format.stores(tier)) continue;
         RowProduct& product = of[token][tier];
-        product.table = &call.table, product.tier = tier, product.group_sums = x.group_sums(token);
-        product.step = x.step(token), product.shift = x.shift(token);
-        prepare_product(product, format.layouts[tier], x, token);
+        product.table = &call.table, product.tier = tier;
+        if (call.narrow && suits_narrow(format.layouts[tier])) {
+          if (!std::exchange(has_narrow, true)) narrow.round<Narrow>(token, input);
+          prepare_product<Narrow>(product, format.layouts[tier], narrow, token);
+        } else {
+          if (!std::exchange(has_wide, true)) wide.round<Wide>(token, input);
+          prepare_product<Wide>(product, format.layouts[tier], wide, token);
+        }
       }
     }
   }
 
-  const Activations x;
+  const Activations wide, narrow;
   RowProduct of[kFewTokens][kTiers];
 };
 
-// Rows for one task: enough that the start of a stream and of a thread do not show.
+// Rows for one task: enough that the start of a stream and of a thread do not show. Packed rows all
+// cost the same, so a small table needs only one task a thread.
 INLINE i64 rows_per_task(const LinearCall& call) {
-  const i64 rows = grain_for(call.table.rows, call.threads, 65536 / call.table.format.width, 1 << 14);
-  return round_up(rows, kRowsAtOnce * kLanes);
+  const Table& table = call.table;
+  const i64 least = (1 << 16) / table.format.width, small = (1 << 21) / table.format.width;
+  const i64 even = table.format.adaptive ? 0 : min(ceil_div(table.rows, max(call.threads, 1)), small);
+  return round_up(grain_for(table.rows, call.threads, max<i64>(max(least, even), 1), 1 << 14), kLanes);
 }
 
 bool linear_packed_rows(const LinearCall& call, int tokens) {

@@ -110,4 +110,27 @@ Table::Table(const Format& format, Array bytes) : format(format) {
   padding = zeros + 1;
 }
 
+void keep_rows(Table& table, Format& own, i64 begin, i64 end) {
+  require(0 <= begin && begin < end && end <= table.rows, "the run of rows is not inside the table");
+  const i64 block = 1 << kPlaceBits, blocks = ceil_div(end - begin, block);
+  if (own.adaptive) {
+    require(begin % block == 0 && (end % block == 0 || end == table.rows), "the run must be whole blocks");
+    const u8* const from = table.starts + 8 * kTiers * (begin / block);
+    table.starts_copy = Buffer(8 * kTiers * blocks);
+    for (int tier = 0; tier < kTiers; ++tier) {
+      const auto start = [=](i64 at) { return load<u64>(from + 8 * (at * kTiers + tier)); };
+      const u64 first = start(0), last = end == table.rows ? own.tier_rows[tier] : start(blocks);
+      require(first <= last && last <= u64(own.tier_rows[tier]), "the table's row map is damaged");
+      for (i64 at = 0; at < blocks; ++at) table.starts_copy.as<u64>()[at * kTiers + tier] = start(at) - first;
+      if (tier) table.tiers[tier] += first * own.layouts[tier].row_bytes;
+      own.tier_rows[tier] = last - first;
+    }
+    table.starts = table.starts_copy.as<u8>();
+    table.map += 2 * begin;
+  } else {
+    table.tiers[0] += begin * own.layouts[0].row_bytes;
+  }
+  table.rows = end - begin;
+}
+
 }  // namespace embpack

@@ -90,6 +90,8 @@ struct Format {
   explicit Format(const Layout& packed);
   Format(int width, const i64 (&tier_rows)[kTiers], Type scale_type, bool trellis, bool lean, bool has_mean);
 
+  INLINE bool stores(int tier) const { return adaptive ? tier > 0 && tier_rows[tier] > 0 : tier == 0; }
+
   bool adaptive, lean = false, has_mean = false;
   int width;
   Layout layouts[kTiers] = {};
@@ -118,7 +120,11 @@ struct Table {
   const u8 *tiers[kTiers] = {}, *starts = nullptr, *map = nullptr;
   const u8 *tail_from, *tail;  // the table's last rows, and a padded copy of them
   const u8 *zeros, *padding;   // two rows of zeros; the second marks a padding id
-  Buffer spare_rows, transform_copy;
+  Buffer spare_rows, transform_copy, starts_copy;
 };
+
+// Narrows a table to rows [begin, end). An adaptive table's must be whole blocks of its map, and
+// `own`, the format that the table was made with, gets their counts.
+void keep_rows(Table& table, Format& own, i64 begin, i64 end);
 
 }  // namespace embpack

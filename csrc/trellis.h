@@ -22,15 +22,32 @@ constexpr int trellis_level(int bits, int index) {
 // before that have been added into its top bit, it indexes this table.
 struct WindowLevels {
   alignas(64) u8 of[kMostTrellisBits + 1][128] = {};
+  alignas(16) u8 of_nibbles[2][16] = {};  // 4-bit windows, apart by their first bit
   constexpr WindowLevels() {
     for (int bits = 1; bits <= kMostTrellisBits; ++bits)
       for (int window = 0; window < 128; ++window) {
         const int low = (window & ((1 << bits) - 1)) >> 1, top = window >> bits & 1;
         of[bits][window] = kLevelZero + trellis_level(bits, 4 * low + 2 * top + (window & 1));
       }
+    for (int window = 0; window < 32; ++window) of_nibbles[window & 1][window >> 1] = of[4][window];
   }
 };
 constexpr WindowLevels kWindowLevels;
+
+// The levels of a vector of 4-bit codes: those of the even columns, and those of the odd ones.
+// The earlier path bits are in the same places of the two bytes before.
+INLINE void nibble_levels(const u8* from, bool starts_row, Ints (&levels)[2]) {
+  const Words own = load_once(from);
+  Words last = load_once(from - 1), older = load_once(from - 2);
+  if (starts_row) last &= Words{0xff} ^ ~0u, older &= Words{0xffff} ^ ~0u;
+  const auto look_up = [](Words codes, Words sum, Chars after_step) __attribute__((always_inline)) {
+    const Ints index = (Ints)((codes ^ (sum & 0x08080808)) & 0x0f0f0f0f);
+    return (Ints)(after_step != 0 ? (Chars)shuffle_bytes(repeat<16>(kWindowLevels.of_nibbles[1]), index)
+                                  : (Chars)shuffle_bytes(repeat<16>(kWindowLevels.of_nibbles[0]), index));
+  };
+  levels[0] = look_up(own, last ^ older >> 4, (Chars)last < 0);
+  levels[1] = look_up(own >> 4, last ^ last >> 4, (Chars)own & 8);
+}
 
 // The levels of kStepCodes columns, one to a byte. It reads from two bytes before their codes.
 class TrellisReader {
@@ -46,9 +63,10 @@ class TrellisReader {
     // Each 16 bits serve two columns, one after the other. They take the bytes of a window, and a
     // product raises it to their top; or they take the two older bits, and a product adds them there.
     const Shorts pair = (Shorts)(lane % 4 * 0x00020002 + 0x00010000);
+    const Shorts skew = (Shorts)(part_skews(2 * bits) * 0x10001);
     const unsigned short k = bits, one = 1;
     for (unsigned short odd = 0; odd < 2; ++odd) {
-      const Shorts window = (pair * 2 + odd) * k + 15, older = window - k - k;
+      const Shorts window = (pair * 2 + odd) * k + 15 + skew, older = window - k - k;
       const Shorts ends = Shorts{} + one + (unsigned short)(one << k);
       parts_[odd] = {(Ints)((window >> 3) * 0x0101 + 0x0100), (Ints)((older >> 3) * 0x0101 + 0x0100),
                      (Shorts{} + one) << (15 - (window & 7) - k), ends << (older & 7),

@@ -20,6 +20,7 @@ using Shorts = unsigned short __attribute__((vector_size(4 * kLanes)));
 using Halves = unsigned short __attribute__((vector_size(2 * kLanes)));
 
 #define UNROLL _Pragma("GCC unroll 32")
+#define ROLLED _Pragma("GCC unroll 1")
 
 #include "vector_isa.h"
 
@@ -47,6 +48,9 @@ template <int... Lane>
 INLINE Ints lane_numbers(std::integer_sequence<int, Lane...>) { return Ints{Lane...}; }
 using Lanes = std::make_integer_sequence<int, kLanes>;
 INLINE Ints lane_numbers() { return lane_numbers(Lanes{}); }
+
+// For each lane of load_parts: how many bits into its 16 bytes its part begins.
+INLINE Ints part_skews(int stride) { return lane_numbers() / 4 * stride % kPartAlignment * 8; }
 
 // Lane i of the result is lane Pick(i) of a followed by b.
 template <auto Pick, int... Lane>
@@ -124,6 +128,11 @@ INLINE Floats load_floats(const void* from, i64 count) {
 INLINE Floats load_as_floats(const u8* from, Type type) {
   if (type == Type::f16) return from_halves(load<Halves>(from));
   return type == Type::f32 ? load<Floats>(from) : (Floats)((Words)widen_shorts(from) << 16);
+}
+
+INLINE Floats from_low_bits(Words bits, Type type) {
+  if (type == Type::f16) return from_halves(__builtin_convertvector(bits, Halves));
+  return (Floats)(type == Type::f32 ? bits : bits << 16);
 }
 
 INLINE Halves narrow(Floats v, Type type) {

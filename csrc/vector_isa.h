@@ -8,8 +8,10 @@
 //   permute(v, index)       v[index % kLanes] in each lane
 //   shuffle_bytes(v, from)  the same for bytes, within each 16
 //   repeat<n>(p)            n bytes, repeated to fill a vector
-//   load_parts(p, stride)   each 16 bytes of the vector from `stride` bytes further on
+//   load_parts(p, stride)   each 16 bytes of the vector from `stride` bytes further on, rounded
+//                           down to kPartAlignment
 //   dot_shorts, dot_bytes   sums[i] + the products of lane i's two shorts or four bytes
+//   dot_pairs               the products of each two bytes, added in 16 bits
 #pragma once
 
 #if defined(EMBPACK_AVX512)
@@ -31,14 +33,16 @@ INLINE Ints repeat(const u8* p) {
   if constexpr (Bytes == 16) return (Ints)_mm512_broadcast_i32x4(load<__m128i>(p));
   return (Ints)_mm512_set1_epi64(load<i64>(p));
 }
+constexpr int kPartAlignment = 4;
 INLINE Ints load_parts(const u8* p, int stride) {
-  __m512i v = _mm512_broadcast_i32x4(load<__m128i>(p));
-  for (int part = 1; part < 4; ++part)
-    v = _mm512_mask_broadcast_i32x4(v, 15 << 4 * part, load<__m128i>(p + part * stride));
-  return (Ints)v;
+  const Ints lane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (Ints)permute(load<Floats>(p), (lane >> 2) * stride / 4 + (lane & 3));
 }
 INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
   return sums + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+INLINE Shorts dot_pairs(Ints codes, Ints signed_bytes) {
+  return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)signed_bytes);
 }
 #if defined(EMBPACK_DOT_BYTES)
 INLINE Ints dot_bytes(Ints sums, Ints codes, Ints signed_bytes) {
@@ -65,11 +69,15 @@ INLINE Ints repeat(const u8* p) {
   if constexpr (Bytes == 8) return (Ints)_mm256_set1_epi64x(load<i64>(p));
   return (Ints)_mm256_set1_epi32(load<int>(p));
 }
+constexpr int kPartAlignment = 1;
 INLINE Ints load_parts(const u8* p, int stride) {
   return (Ints)_mm256_set_m128i(load<__m128i>(p + stride), load<__m128i>(p));
 }
 INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
   return sums + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+INLINE Shorts dot_pairs(Ints codes, Ints signed_bytes) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)signed_bytes);
 }
 
 #else  // 16-byte vectors: NEON, or whatever the compiler makes of plain code
@@ -80,6 +88,7 @@ INLINE Ints repeat(const u8* p) {
   const int first = load<int>(p), second = Bytes == 8 ? load<int>(p + 4) : first;
   return Ints{first, second, first, second};
 }
+constexpr int kPartAlignment = 1;
 INLINE Ints load_parts(const u8* p, int) { return load<Ints>(p); }
 INLINE Ints widen_shorts(const u8* p) { return __builtin_convertvector(load<Halves>(p), Ints); }
 

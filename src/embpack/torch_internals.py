@@ -18,10 +18,11 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 # The shared library through which torch's OpenMP pool is found.
 LIBRARY_FILE: str = torch._C.__file__
 
-# Who may be watching a call. These are aliases, since every lookup calls all three.
+# Who may be watching a call. These are aliases, since every product calls them all.
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 jit_trace: Callable[[], object] = torch._C._get_tracing_state
 is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
+autocasts: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
 def assume(condition: Any) -> None:

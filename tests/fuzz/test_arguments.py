@@ -87,7 +87,7 @@ def calls(pick):
     yield _core.lookup, (native, *lend(data, ids, row_map, out(count * width)), threads)
     yield _core.read_only, (native, *lend(data, pick.choice([ids, None])), threads)
     inputs = lend(data, floats(tokens * width), floats(rows, True), out(tokens * rows))
-    yield _core.linear, (native, *inputs, threads)
+    yield _core.linear, (native, *inputs, threads, pick.random() < 0.5, pick.choice([-1, 0, 1, 64]))
     inputs = lend(ids, offsets, floats(count, True))
     options = pick.choice([-1, -1, *EXTREMES]), pick.random() < 0.9
     last = lend(row_map, out(2 * bags * width))

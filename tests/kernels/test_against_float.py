@@ -43,6 +43,40 @@ def test_linear(assorted_tables, assert_near, tokens):
         assert error.max() < 1e-4, table
 
 
+@pytest.mark.parametrize("tokens", [2, 6])
+def test_linear_with_8_bit_activations(assorted_tables, tokens):
+    for table, values in assorted_tables:
+        x = torch.randn(tokens, table.width)
+        reach = x.norm(dim=1, keepdim=True) * values.norm(dim=1) + 0.01
+        with kernels.use_activations(8):
+            error = (table.linear(x) - F.linear(x, values)).abs() / reach
+        assert error.max() < 0.02 / max(table.width / 16, 1) ** 0.5, table
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_8_bit_activations_have_a_scale_for_each_group(make_packed, tokens):
+    table = make_packed(64, bits=4, group_size=32, width=768)
+    x = torch.randn(tokens, 768)
+    x[:, 32:64] = torch.eye(32)[7] * 460
+    small = F.linear(x.clamp(max=5), table.dequantize()).norm()
+    with kernels.use_activations(8):
+        assert (table.linear(x) - F.linear(x, table.dequantize())).norm() < 0.03 * small
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_the_best_rows_of_a_head_are_exact_with_8_bit_activations(
+    make_packed, make_adaptive, assert_near, tokens
+):
+    for table in make_packed(8203, bits=4, group_size=8, width=20), make_adaptive(8203, 20, 5):
+        x, bias = torch.randn(tokens, 20), torch.randn(table.rows)
+        bias[-1] = 1000
+        best = F.linear(x, table.dequantize(), bias).topk(48)  # near the 64th the order may differ
+        with kernels.use_activations(8):
+            found = table.linear(x, bias).gather(1, best.indices)
+        assert_near(found[:, 1:], best.values[:, 1:], 1e-4)
+        torch.testing.assert_close(found[:, 0], best.values[:, 0], rtol=1e-6, atol=1e-3)
+
+
 def test_exact_linear_has_only_float_rounding(make_packed, assert_near):
     table, x = make_packed(40, bits=4, group_size=32, width=576), torch.randn(2, 576)
     with kernels.exact_activations():
@@ -63,20 +97,27 @@ def test_linear_with_outlier_channels_keeps_the_small_ones(make_packed, tokens):
 def test_long_rows_of_the_largest_codes_do_not_overflow(
     make_packed, assert_near, tokens, group_size
 ):
-    table = make_packed(3, bits=8, group_size=group_size, grid="offset", width=9000)
-    table.data[:, :9000] = 255
-    x = torch.ones(tokens, 9000)
-    assert_near(table.linear(x), F.linear(x, table.dequantize()), 1e-4)
+    for bits in 2, 3, 4, 8:
+        table = make_packed(3, bits=bits, group_size=group_size, grid="offset", width=9000)
+        table.data[:, : 1125 * bits] = 255
+        x = torch.ones(tokens, 9000)
+        for activations in 8, 16:
+            with kernels.use_activations(activations):
+                assert_near(table.linear(x), F.linear(x, table.dequantize()), 1e-4)
 
 
 @pytest.mark.parametrize("tokens", [3, 9])
-def test_a_token_that_is_zero_or_not_finite_affects_only_itself(table, assert_near, tokens):
+@pytest.mark.parametrize(("activations", "tolerance"), [(16, 2e-4), (8, 2e-2)])
+def test_a_token_that_is_zero_or_not_finite_affects_only_itself(
+    table, assert_near, tokens, activations, tolerance
+):
     x = torch.randn(tokens, table.width)
     x[0, 3], x[1] = torch.nan, 0
-    out, stored = table.linear(x), table.dequantize().any(1)
+    with kernels.use_activations(activations):
+        out, stored = table.linear(x), table.dequantize().any(1)
     assert out[0, stored].isnan().all()
     assert not out[1].any()
-    assert_near(out[2:], F.linear(x[2:], table.dequantize()), 2e-4)
+    assert_near(out[2:], F.linear(x[2:], table.dequantize()), tolerance)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])

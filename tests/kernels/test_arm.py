@@ -71,7 +71,11 @@ def calls_on(table, values, index):
     if not packed or table.format.groups == 1 or table.format.group_width % 8 == 0:
         for tokens in 2, 7:
             x, bias = torch.randn(tokens, table.width), torch.randn(table.rows)
-            yield LINEAR, (table.data, x, bias), F.linear(x, values, bias), 3e-4
+            expected = F.linear(x, values, bias)
+            yield LINEAR, (table.data, x, bias, False, 0), expected, 3e-4
+            # With 8 bits; and with every row rescored, which leaves no trace of them.
+            yield LINEAR, (table.data, x, bias, True, 0), expected, 5e-2
+            yield LINEAR, (table.data, x, bias, True, 70), expected, 3e-4
     if packed:
         weight, search = torch.randn(5, table.width), index % 2
         yield (

@@ -2,12 +2,11 @@
 
 from embpack.kernels.backends import (
     available_instruction_sets,
-    exact_activations,
     instruction_set,
-    use_activations,
     use_instruction_set,
 )
 from embpack.kernels.calls import bag, linear, lookup, many_bags
+from embpack.kernels.precision import exact_activations, use_activations
 
 __all__ = [
     "available_instruction_sets",

@@ -29,7 +29,8 @@ def _check_index_vector(name: str, value: Tensor, data: Tensor) -> None:
 
 
 @lru_cache(maxsize=4096)
-def _shape_of(spec: str, dtype: torch.dtype, stored: torch.Size) -> tuple[int, int]:
+def stored_shape(spec: str, dtype: torch.dtype, stored: torch.Size) -> tuple[int, int]:
+    """The rows and width of a table whose bytes have this type and shape."""
     fmt = format_from_spec(spec)
     return fmt.rows_of(torch.empty(stored, dtype=dtype, device="meta")), fmt.width
 
@@ -37,7 +38,7 @@ def _shape_of(spec: str, dtype: torch.dtype, stored: torch.Size) -> tuple[int, i
 def _table_shape(data: Tensor, spec: str) -> tuple[int, int]:
     """Rows and width. They are remembered, since working them out costs as much as a lookup."""
     if type(data) is Tensor:
-        return _shape_of(spec, data.dtype, data.shape)
+        return stored_shape(spec, data.dtype, data.shape)
     fmt = format_from_spec(spec)  # a traced size may be symbolic
     return fmt.rows_of(data), fmt.width
 

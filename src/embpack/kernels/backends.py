@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,7 +14,6 @@ from embpack.errors import InputError
 from embpack.kernels import _core, cpu, reference
 
 REFERENCE = "reference"
-_ACTIVATIONS: dict[str, cpu.Activations] = {"8": 8, "16": 16, "exact": "exact"}
 
 _cpu_backend: ModuleType = cpu
 
@@ -52,34 +51,6 @@ def use_instruction_set(name: str) -> Iterator[None]:
         _select(previous)
 
 
-def _force_activations(precision: object) -> None:
-    if precision is not None and str(precision) not in _ACTIVATIONS:
-        raise InputError(
-            f"the activations (EMBPACK_ACTIVATIONS) must be 8, 16 or exact, got {precision!r}"
-        )
-    cpu.forced_activations = _ACTIVATIONS.get(str(precision))
-
-
-@contextmanager
-def use_activations(precision: cpu.Activations | None) -> Iterator[None]:
-    """Round the CPU's `linear` inputs to 8 or 16 bits, or multiply in float32 with "exact".
-
-    It holds for the whole process within the block, as EMBPACK_ACTIVATIONS does from the start.
-    None is the default: 8 bits inside a language model, and 16 elsewhere.
-    """
-    previous = cpu.forced_activations
-    _force_activations(precision)
-    try:
-        yield
-    finally:
-        _force_activations(previous)
-
-
-def exact_activations(enabled: bool = True) -> AbstractContextManager[None]:
-    """`use_activations("exact")`, which EMBPACK_EXACT=1 also sets; or 16 if not `enabled`."""
-    return use_activations("exact" if enabled else 16)
-
-
 @cache
 def _cuda_backend() -> ModuleType:
     return import_module("embpack.kernels.triton") if find_spec("triton") else reference
@@ -91,9 +62,12 @@ def backend_for(data: Tensor) -> ModuleType:
     return _cuda_backend() if data.is_cuda else reference
 
 
+def multiply(data: Tensor, spec: str, x: Tensor, bias: Tensor | None, role: str) -> Tensor:
+    """The backend's `linear`. Only the native core rounds activations, and so needs the role."""
+    if _cpu_backend is cpu and data.is_cpu:
+        return cpu.linear(data, spec, x, bias, role)
+    return backend_for(data).linear(data, spec, x, bias)
+
+
 if forced := os.environ.get("EMBPACK_ISA"):
     _select(forced)
-if forced := os.environ.get("EMBPACK_ACTIVATIONS"):
-    _force_activations(forced)
-elif os.environ.get("EMBPACK_EXACT", "") not in ("", "0"):
-    _force_activations("exact")

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from embpack.kernels import ops
-from embpack.kernels.backends import backend_for
-from embpack.torch_internals import dispatch_modes, is_transformed, jit_trace
+from embpack.kernels.backends import backend_for, multiply
+from embpack.torch_internals import autocasts, dispatch_modes, is_transformed, jit_trace
+
+_AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _unobserved(data: Tensor, operand: Tensor) -> bool:
@@ -82,7 +84,22 @@ def many_bags(
     )
 
 
-def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None) -> Tensor:
-    direct = _unobserved(data, x) and not _needs_grad(x) and not _needs_grad(bias)
-    run = backend_for(data).linear if direct else ops.linear
-    return run(data, spec, x, bias)
+def _as_autocast(x: Tensor) -> Tensor:
+    """`x` in the type that autocast gives to a float layer's input, and so to its result."""
+    if not isinstance(x, Tensor) or x.dtype not in _AUTOCAST_DTYPES:
+        return x
+    device = x.device.type
+    enabled = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+    return x.to(torch.get_autocast_dtype(device)) if enabled else x
+
+
+def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None, role: str = "") -> Tensor:
+    """`role` is "head" or "layer" inside a language model, which may round `x` to 8 bits."""
+    trains = (
+        torch.is_grad_enabled() and isinstance(x, Tensor) and (_needs_grad(x) or _needs_grad(bias))
+    )
+    if not trains and _unobserved(data, x) and not autocasts():
+        return multiply(data, spec, x, bias, role)
+    if not role or trains or torch.compiler.is_exporting():
+        return ops.linear(data, spec, _as_autocast(x), bias)
+    return ops.linear(data, spec, _as_autocast(x), bias, role)

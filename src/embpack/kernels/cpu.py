@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,16 +10,13 @@ from torch.utils.dlpack import to_dlpack
 
 from embpack.formats import GRIDS, AdaptiveFormat, Format, dtype_name, format_from_spec
 from embpack.formats.packing import widen
-from embpack.kernels import _core, arguments, reference
+from embpack.kernels import _core, arguments, precision, reference
 from embpack.torch_internals import LIBRARY_FILE
 
 _core.borrow_thread_pool(LIBRARY_FILE)
 
-Activations = Literal[8, 16, "exact"]
-
-forced_activations: Activations | None = None
-
 _CPU = torch.device("cpu")
+_CORE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MODES = {mode: _core.Mode[mode] for mode in arguments.MODES}
 
 
@@ -138,18 +135,37 @@ def many_bags(
     return _finished(out, dtype)
 
 
-def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None) -> Tensor:
-    rows = arguments.check_linear(data, spec, x, bias)
-    fmt, shape = _native(spec), x.shape
-    if fmt is None:
-        return reference.linear(data, spec, x, bias, lookup)
-    if forced_activations == "exact" or x.numel() // shape[-1] > _core.linear_token_limit(fmt):
-        return reference.linear(data, spec, x, bias, lookup)
-    out = _output(x.dtype, *shape[:-1], rows)
-    if x.numel():
-        threads = torch.get_num_threads()
-        _core.linear(fmt, _lend(data), _lend_floats(x), _lend_floats(bias), _lend(out), threads)
-    return _finished(out, x.dtype)
+@lru_cache(maxsize=4096)
+def _product(
+    spec: str, dtype: torch.dtype, stored: torch.Size, role: str
+) -> tuple[Any, int, int, bool]:
+    """The native format, the rows, the width, and whether 8-bit activations are the default."""
+    rows, width = arguments.stored_shape(spec, dtype, stored)
+    return _native(spec), rows, width, precision.suits_8_bits(format_from_spec(spec), rows, role)
+
+
+def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None, role: str = "") -> Tensor:
+    # Between a model's layers the caches are cold, and each call into torch costs microseconds.
+    fmt, rows, width, narrow = _product(spec, data.dtype, data.shape, role)
+    shape, forced = x.shape, precision.forced
+    plain = x.is_cpu and x.dtype in _CORE_DTYPES and shape and shape[-1] == width
+    if bias is not None or not plain:
+        arguments.check_linear(data, spec, x, bias)
+    if fmt is not None and forced != "exact":
+        inputs = x if plain else x.float()
+        out = inputs.new_empty(*shape[:-1], rows)
+        if _core.linear(
+            fmt,
+            _lend(data),
+            _lend(inputs),
+            _lend_floats(bias),
+            to_dlpack(out),
+            torch.get_num_threads(),
+            narrow if forced is None else forced == 8,
+            precision.RESCORED_ROWS if rows >= precision.LEAST_HEAD_ROWS else 0,
+        ):
+            return out if plain else out.double()
+    return reference.linear(data, spec, x, bias, lookup)
 
 
 def empty_bytes(*shape: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from embpack.formats import format_from_spec
 from embpack.kernels import arguments, reference
-from embpack.kernels.backends import backend_for
+from embpack.kernels.backends import backend_for, multiply
 
 
 @torch.library.custom_op("embpack::lookup", mutates_args=())
@@ -94,12 +94,14 @@ def _many_bags_shape(datas: list[Tensor], specs: str, modes: str, *args: Any) ->
 
 
 @torch.library.custom_op("embpack::linear", mutates_args=())
-def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None) -> Tensor:
-    return backend_for(data).linear(data, spec, x, bias)
+def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None, role: str = "") -> Tensor:
+    return multiply(data, spec, x, bias, role)
 
 
 @linear.register_fake
-def _linear_shape(data: Tensor, spec: str, x: Tensor, bias: Tensor | None) -> Tensor:
+def _linear_shape(
+    data: Tensor, spec: str, x: Tensor, bias: Tensor | None, role: str = ""
+) -> Tensor:
     return x.new_empty((*x.shape[:-1], arguments.check_linear(data, spec, x, bias)))
 
 
@@ -122,7 +124,7 @@ def _linear_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (data,) = ctx.saved_tensors
     x_grad = linear_backward(data, ctx.spec, grad) if ctx.needs_input_grad[2] else None
     bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[3] else None
-    return None, None, x_grad, bias_grad
+    return None, None, x_grad, bias_grad, None
 
 
 def _linear_backward_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,8 +5,10 @@ from torch import Tensor, nn
 from embpack import kernels
 from embpack.errors import InputError
 from embpack.kernels.arguments import MODES
+from embpack.nn.activations import ActivationQuantizer
 from embpack.nn.base import BUFFER, QuantizedModule
 from embpack.tables import Table
+from embpack.torch_internals import own_parameters
 
 
 def _start_lookup(module: QuantizedModule, table: Table, padding_idx: int | None) -> None:
@@ -71,6 +73,8 @@ class QuantizedEmbeddingBag(QuantizedModule, nn.EmbeddingBag):
 class QuantizedLinear(QuantizedModule, nn.Linear):
     """`nn.Linear` on a table. With the table of a `QuantizedEmbedding`, it is a tied head."""
 
+    _role = ""  # in a language model; see `set_roles`
+
     def __init__(self, table: Table, *, bias: Tensor | None = None) -> None:
         nn.Module.__init__(self)
         self._hold(table)
@@ -82,4 +86,18 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
         self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return kernels.linear(self._buffers[BUFFER], self._layout.spec, input, self.bias)
+        own = own_parameters(self)  # `self.bias` is found only after a failed look-up
+        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
+        return kernels.linear(self._buffers[BUFFER], self._layout.spec, input, bias, self._role)
+
+
+def set_roles(decoder: nn.Module, head: nn.Module | None) -> None:
+    """Say that these are a language model's, whose products may round their inputs to 8 bits.
+
+    A recipe that quantizes activations has chosen their precision, and keeps it.
+    """
+    layers = {*decoder.modules(), *(() if head is None else head.modules())}
+    chosen = any(isinstance(layer, ActivationQuantizer) for layer in layers)
+    for layer in layers:
+        if isinstance(layer, QuantizedLinear):
+            layer._role = "" if chosen else "head" if layer is head else "layer"

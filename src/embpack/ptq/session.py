@@ -139,5 +139,6 @@ class Session(Quantization):
         for wrapper in self.wrappers:
             for place, quantizer in wrapper.quantizers.items():
                 attach(wrapper.module, place, quantizer.train(wrapper.module.training))
+        self.kind.adopt_tables()  # layers beside these quantizers keep their precision
         activations = sum(len(wrapper.quantizers) for wrapper in self.wrappers)
         return replace(report, recipe=recipe, activations=activations)

@@ -108,7 +108,9 @@ class _Judge:
         if unseen not in self._probes:
             self._probes = {unseen: self._new_probes(unseen)}  # one set's logits at a time
         quantization.fill(candidate := twin(self._model), torch.float32)
-        runner = kind_of(candidate, self._tokenizer).runner()
+        kind = kind_of(candidate, self._tokenizer)
+        kind.adopt_tables()  # so that it rounds activations as the result will
+        runner = kind.runner()
         losses = [probe.loss(runner) for probe in self._probes[unseen]]
         return math.nan if any(map(math.isnan, losses)) else max(losses)
 

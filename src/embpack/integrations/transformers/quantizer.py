@@ -20,8 +20,10 @@ from embpack.integrations.transformers.structure import (
     has_adapter,
     is_transformers_model,
     outermost_models,
+    output_head,
 )
 from embpack.nn import QuantizedModule
+from embpack.nn.modules import set_roles
 from embpack.nn.swap import packed_tables, unpack_tables
 from embpack.storage.alignment import align_parameters
 from embpack.storage.manifest import FORMAT_VERSION, check_version, read_stored
@@ -144,3 +146,5 @@ def adopt(module: nn.Module) -> None:
             forget_ties(model, quantized)
             align_parameters(model)
             _mark(model)
+            if model.can_generate() and not model.config.is_encoder_decoder:
+                set_roles(model.get_decoder(), output_head(model))

@@ -35,6 +35,10 @@ def _embeddings(model: Any, getter: str) -> nn.Module | None:
     return module if isinstance(module, nn.Module) and module_kind(module) else None
 
 
+def output_head(model: Any) -> nn.Module | None:
+    return _embeddings(model, "get_output_embeddings")
+
+
 def token_tables(model: nn.Module) -> list[nn.Module] | None:
     """A transformers model's tables of tokens, and then its head; None for any other module."""
     if not is_transformers_model(model):
@@ -42,7 +46,7 @@ def token_tables(model: nn.Module) -> list[nn.Module] | None:
     inputs = _embeddings(model, "get_input_embeddings")
     if inputs is not None and module_kind(inputs) == "linear":  # it projects patches or frames
         inputs = None
-    outputs = _embeddings(model, "get_output_embeddings")
+    outputs = output_head(model)
     if inputs is not None and outputs is not None:
         (tokens, _), (rows, width) = float_matrix(inputs).shape, float_matrix(outputs).shape
         if rows == width != tokens:  # DeBERTa names a hidden layer as its output embeddings
@@ -59,7 +63,7 @@ def unwrapped(model: Any) -> Any:
 
 
 def predicts_tokens(model: Any) -> bool:
-    return is_transformers_model(model) and _embeddings(model, "get_output_embeddings") is not None
+    return is_transformers_model(model) and output_head(model) is not None
 
 
 def vocabulary_size(model: Any) -> int:
