@@ -1,37 +1,54 @@
-"""What the head's integer activations add to the table's own KL, on the texts of quality.py.
+"""What integer activations add to quantized models' KL, on the texts of quality.py.
 
-python benchmarks/activations.py
+    embpack quantize HuggingFaceTB/SmolLM2-135M-Instruct --ptq w4 -o w4
+    python benchmarks/activations.py HuggingFaceTB/SmolLM2-135M-Instruct w4 [MORE_FOLDERS...]
+
+The head takes four tokens at a time, so that it runs on the kernel that decoding uses.
 """
 
+import argparse
+
 import torch
-from quality import MODELS, log_probabilities, mean_kl, report_texts, windows_of
+from quality import log_probabilities, mean_kl, report_texts, windows_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import embpack
-from embpack.evaluation import twin
+from embpack.kernels import use_activations
 
-SETTINGS = ({"budget": 4.25}, {"bits": 4, "group_size": 32})
-TOKENS = 1024  # of each text
+PRECISIONS = {"exact": "exact", "16": 16, "default": None, "8": 8}
 
 
-def measure(name):
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-    tokenizer = AutoTokenizer.from_pretrained(name)
+def load(name):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def as_in_decoding(model):
+    forward = model.lm_head.forward
+    model.lm_head.forward = lambda x: torch.cat([forward(few) for few in x.split(4, 1)], 1)
+    return model
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("folders", nargs="+")
+    parser.add_argument("--tokens", type=int, default=1024, help="of each text")
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["16", "default"])
+    options = parser.parse_args()
+    model, tokenizer = load(options.model), AutoTokenizer.from_pretrained(options.model)
     windows = [
         (ids, log_probabilities(model, ids))
         for text in report_texts().values()
-        for ids in windows_of(text, tokenizer, TOKENS)
+        for ids in windows_of(text, tokenizer, options.tokens)
     ]
-    for settings in SETTINGS:
-        packed = twin(model)
-        embpack.quantize_model(packed, **settings)
-        rounded = mean_kl(packed, windows)
-        with embpack.kernels.exact_activations():
-            exact = mean_kl(packed, windows)
-        print(f"{name}, {settings}: KL {exact:.6f} exact, {rounded / exact - 1:+.2%} in integers")
+    for folder in options.folders:
+        packed, first = as_in_decoding(load(folder)), None
+        for name in options.precisions:
+            with use_activations(PRECISIONS[name]):
+                kl = mean_kl(packed, windows)
+            first = first or kl
+            print(f"{folder}, {name}: KL {kl:.6f}, {kl / first - 1:+.2%}", flush=True)
 
 
 if __name__ == "__main__":
-    torch.set_grad_enabled(False)
-    for model_name in MODELS:
-        measure(model_name)
+    with torch.no_grad():
+        main()

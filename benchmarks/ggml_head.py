@@ -91,13 +91,13 @@ def main(folder):
     for (rows, width), threads in product([(49_152, 576), (262_144, 640)], (1, 2)):
         torch.set_num_threads(threads)
         case, table = tokens.head(rows, width, 1), tokens.token_tables(rows, width).packed
-        ours = {name: c for name, c in case.contenders.items() if c.role == "ours"}
+        ours = {name: c for name, c in case.contenders.items() if "8-bit" in name}
         theirs = {name: contender(ggml, table, kind) for name, kind in buffer_types.items()}
         result = measure("head", replace(case, contenders=ours | theirs), rounds=21)
         print(f"{rows} x {width}, {threads} thread(s)")
         for name, milliseconds in (result.ours | result.peers).items():
             ratio = result.peers[result.fastest_peer] / milliseconds
-            print(f"  {name:<24}{milliseconds:8.3f} ms  {ratio:.2f}x")
+            print(f"  {name:<32}{milliseconds:8.3f} ms  {ratio:.2f}x")
 
 
 if __name__ == "__main__":

@@ -116,3 +116,17 @@ def test_a_terminal_gets_a_bar_and_a_log_a_few_lines(is_terminal, monkeypatch):
     assert "Fitting [red]" in shown
     assert ("\x1b[" in shown and "0:00:00" in shown) == is_terminal
     assert is_terminal or shown.splitlines() == [f"Fitting [red]: {n}%" for n in range(0, 101, 25)]
+
+
+@pytest.mark.parametrize("recipe", [None, "w4"])
+def test_trellis_codes_reach_the_tables_that_no_override_packs(recipe):
+    model = Ranker()
+    settings = {"codes": "trellis", "overrides": {"user": {"bits": 8}}}
+    embpack.quantize_model(model, recipe=recipe, calibration=[IDS], **settings)
+    assert (model.item.table.format.codes, model.user.table.format.bits) == ("trellis", 8)
+
+
+def test_an_override_may_ask_for_trellis_codes():
+    model = Ranker()
+    embpack.quantize_model(model, bits=4, overrides={"item": {"codes": "trellis"}})
+    assert (model.item.table.format.codes, model.user.table.format.bits) == ("trellis", 4)

@@ -66,7 +66,9 @@ def test_nan_in_calibration_names_the_observer(make_net, ids):
         model(ids)
 
 
-@pytest.mark.parametrize("options", [{"bits": 4}, {"bits": 3}, {"budget": 6.0}])
+@pytest.mark.parametrize(
+    "options", [{"bits": 4}, {"bits": 3}, {"budget": 6.0}, {"codes": "trellis"}]
+)
 def test_moved_weights_round_onto_the_fitted_grid(make_net, ids, sqnr, options):
     model = simulating(make_net(), "w4", ids, **options)
     observer = ptq.wrappers_of(model)["embed"].weight

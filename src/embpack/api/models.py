@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from embpack.errors import InputTypeError
-from embpack.formats import Grid, GroupSize
+from embpack.formats import Codes, Grid, GroupSize
 from embpack.integrations.kinds import kind_of
 from embpack.integrations.transformers.structure import has_adapter
 from embpack.model import Kind, Quantization, Report, Request
@@ -63,6 +63,7 @@ def quantize_model(
     method: Method | None = None,
     budget: float | None = None,
     tiers: Sequence[int] | None = None,
+    codes: Codes | None = None,
     importance: Importance | None = None,
     prune: bool = False,
     target: str | None = None,
@@ -89,6 +90,7 @@ def quantize_model(
         fast: With a size: a rougher result, from few samples and with no fitting to them.
         device: Where the model runs for calibration and the fit, such as "cuda". It ends where
             it began. If it does not fit there, its layers go there one at a time.
+        codes: Of adaptive tables. The default is "even", or "trellis" with a size and no target.
         recipe: Quantize every Linear too, and the activations, as `prepare` and `convert` do.
         importance: How often each row is used: counts for the tables with that many rows, or a
             dict from a module-name glob to counts.

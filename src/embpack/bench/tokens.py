@@ -1,7 +1,7 @@
 """A language model's work: looking tokens up, and the head."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import cast
 
@@ -13,11 +13,13 @@ from embpack import kernels
 from embpack.bench import peers
 from embpack.bench.timer import Case, Contender
 from embpack.kernels import cpu
+from embpack.kernels.precision import Activations
 from embpack.nn import QuantizedEmbedding
 from embpack.quantizers import quantize
 from embpack.tables import PackedTable, Table
 
 _BUDGETS = (4.25, 2.5)
+_BYTE_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ def token_tables(rows: int, width: int) -> TokenTables:
         f"embpack adaptive {budget}": quantize(weight, budget=budget, importance=counts)
         for budget in _BUDGETS
     }
+    adaptive["embpack trellis 4.25"] = quantize(weight, codes="trellis", importance=counts)
     packed = cast(PackedTable, quantize(weight, bits=4, group_size=32))
     return TokenTables(packed, adaptive, packed.dequantize().clone())
 
@@ -49,8 +52,8 @@ def _reading(table: Table) -> Contender:
     return Contender(lambda _: cpu.read_only(data, table.spec), "limit")
 
 
-def _exactly(table: Table, x: Tensor) -> Tensor:
-    with kernels.exact_activations():
+def _product(activations: Activations, table: Table, x: Tensor) -> Tensor:
+    with kernels.use_activations(activations):
         return table.linear(x)
 
 
@@ -64,8 +67,12 @@ def head(rows: int, width: int, tokens: int) -> Case:
         expected = partial(_on_floats, functional.linear, table)
         contenders[name] = Contender(table.linear, "ours", expected=expected)
         contenders[name.replace("embpack", "read")] = _reading(table)
+    for name, table in {"embpack": packed, **tables.adaptive}.items():  # as in a language model
+        contenders[f"{name}, 8-bit"] = replace(
+            contenders[name], call=partial(_product, 8, table), tolerance=_BYTE_TOLERANCE
+        )
     contenders |= {
-        "embpack exact": Contender(partial(_exactly, packed), "ours", tolerance=1e-5),
+        "embpack exact": Contender(partial(_product, "exact", packed), "ours", tolerance=1e-5),
         "float32": Contender(lambda x: functional.linear(x, values)),
         "bfloat16": Contender(
             lambda x: functional.linear(x, halves),

@@ -96,13 +96,17 @@ def quantize(
     tiers: Annotated[
         str | None, _option("LIST", "Adaptive: the bit widths to use, such as 2,4,8.")
     ] = None,
+    codes: Annotated[
+        str | None,
+        _option("even|trellis", "Adaptive: trellis has less error, and runs only in embpack."),
+    ] = None,
     max_kl: Annotated[
         float | None, _option("NATS", "Find about the smallest budget with at most this KL.")
     ] = None,
     min_cosine: Annotated[
         float | None, _option("COSINE", "The same for an encoder, on --calibration's lines.")
     ] = None,
-    bits: Annotated[int | None, _option("N", "Packed: 2, 3, 4, 6 or 8 bits for every row.")] = None,
+    bits: Annotated[int | None, _option("N", "Packed: 2 to 6, or 8 bits for every row.")] = None,
     group_size: Annotated[
         str | None, _option("N|row", "Packed: how many columns share a scale.")
     ] = None,

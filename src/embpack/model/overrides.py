@@ -70,6 +70,10 @@ def merged(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> Changes:
     for kind, other in ((_PACKED, _ADAPTIVE), (_ADAPTIVE, _PACKED)):
         if any(stronger.get(key) is not None for key in kind):
             dropped |= dict.fromkeys(other)
+    if stronger.get("codes") == "trellis":
+        dropped |= dict.fromkeys(_PACKED)
+    elif "budget" in dropped and "codes" in weaker:
+        dropped["codes"] = "even"
     return {**weaker, **dropped, **stronger}
 
 

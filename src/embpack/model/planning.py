@@ -156,7 +156,7 @@ class Planner:
     def settle(self, shared: SharedWeight, changes: Changes) -> WeightFit:
         """Fill in the defaults for the table's use."""
         settings = Settings(**merged(vars(self.request.settings), changes))
-        packed = replace(settings, budget=None, tiers=None)
+        packed = replace(settings, budget=None, tiers=None, codes="even")
         if shared.kinds == {"bag"} and settings.group_size is None:
             with suppress(ValueError):  # the target may have no rowwise format
                 rowwise = replace(packed, group_size="row")
@@ -166,7 +166,7 @@ class Planner:
             return WeightFit(shared, settings)
         takes_adaptive = settings.target is None or bool(get_target(settings.target).tiers)
         by_default = takes_adaptive and not settings.wants_packed and shared.kinds != {"bag"}
-        if settings.tiers is not None or by_default:
+        if settings.wants_adaptive or by_default:
             return WeightFit(shared, replace(settings, budget=DEFAULT_BUDGET), fallback=packed)
         return WeightFit(shared, packed)
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from embpack.errors import InputError
 from embpack.formats import TIER_BITS, AdaptiveFormat, Format
 from embpack.formats.packing import pack_bits, unpack_bits, unpack_rows
+from embpack.formats.trellis import LEVELS
+from embpack.kernels import cpu
 from embpack.ptq.grids import nearest_codes
 from embpack.quantizers.survey import CHUNK_VALUES
 from embpack.tables import Table
@@ -70,6 +72,8 @@ class FittedWeight:
             self.table = self.table.with_data(self._fitted.clone())
         for fmt, section, slots, codes in self._round(ids, values):
             stayed = codes == _read_codes(self._nearest[section], fmt, slots)
+            if self._is_trellis(fmt):  # a code means nothing apart from its row's path
+                stayed = stayed.all(1, keepdim=True)
             codes = torch.where(stayed, _read_codes(self._fitted[section], fmt, slots), codes)
             # Through `.data`, since an earlier call's backward pass may still want the table.
             _write_codes(self.table.data.data[section], fmt, slots, codes)
@@ -78,7 +82,16 @@ class FittedWeight:
         """For each tier of the rows: its format and bytes, their slots, and the nearest codes."""
         for fmt, section, slots, coded in self._tiers(ids, values):
             parts = unpack_rows(self._fitted[section].view(-1, fmt.row_bytes)[slots], fmt)
-            yield fmt, section, slots, nearest_codes(coded, parts, fmt)
+            if self._is_trellis(fmt):
+                units = (coded / parts.scales.float()).nan_to_num_().cpu()
+                path, _ = cpu.round_with_feedback(units, fmt, None, None, trellis=True)
+                yield fmt, section, slots, path.to(coded.device)
+            else:
+                yield fmt, section, slots, nearest_codes(coded, parts, fmt)
+
+    def _is_trellis(self, tier: Format) -> bool:
+        fmt = self.table.format
+        return isinstance(fmt, AdaptiveFormat) and fmt.codes == "trellis" and tier.bits in LEVELS
 
     def _tiers(self, ids: Tensor, values: Tensor) -> Iterator[tuple[Format, slice, Tensor, Tensor]]:
         fmt = self.table.format

@@ -83,7 +83,7 @@ class RecipePlanner(Planner):
         ranges.require("observer", *dict.fromkeys([*METHODS, *OBSERVERS]), Observer)
         if ranges.observer in ("minmax", "search"):
             asked["method"] = ranges.observer
-        if asked.keys() & {"budget", "tiers"}:
+        if asked.keys() & {"budget", "tiers"} or asked["codes"] != "even":
             settings = self._for_runtime(Settings(**asked))[0]
             return WeightObserver(shared, settings, is_table=is_table, ranges=None)
         errors = []
