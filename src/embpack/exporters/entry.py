@@ -17,20 +17,21 @@ from embpack.exporters.checks import Check, enforce, same_ids, warn_of
 from embpack.exporters.files import (
     ExportRecord,
     companion_folder,
+    copy_beside,
     staged,
     write_companion,
     written_files,
 )
+from embpack.exporters.graphs import interface_of
 from embpack.exporters.job import ExportJob
 from embpack.exporters.refusal import require_supported
 from embpack.exporters.registry import EXPORTERS, implementation_of
 from embpack.exporters.request import check_destination, check_options, planned_job
-from embpack.exporters.sentences import text_settings
-from embpack.exporters.tasks import notes_on
+from embpack.exporters.tasks import CAPTIONS, TOWERS, TRANSCRIPTION, notes_on
 from embpack.exporters.wrappers import ByKeyword, without_cache
+from embpack.integrations.folders import own_processor_files
 from embpack.integrations.kinds import kind_of
 from embpack.integrations.opening import origin_of
-from embpack.integrations.sentence_transformers import is_sentence_transformer
 from embpack.integrations.transformers.hub import load_tokenizer
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.kernels import use_activations
@@ -136,16 +137,17 @@ def run_export(
         details = implementation.write(job, draft) or {}
         needs = [f"It needs {details['needs']}."] if "needs" in details else []
         if is_described:
-            text = asdict(text_settings(job.packed)) if is_sentence_transformer(job.packed) else {}
             manifest = ExportRecord(
                 target=target,
                 kind=job.kind,
                 task=job.task,
                 source=source,
                 origin=asdict(origin) if origin else None,
-                details=text | details,
+                details=interface_of(job).record() | details,
             )
             write_companion(draft, manifest, None if folder else job.tokenizer)
+            if not folder and job.task in (TRANSCRIPTION, TOWERS, CAPTIONS):
+                copy_beside(draft, own_processor_files(job.packed))
         if check:
             progress.note("Checking the export...")
             checks = _check_tokenizer(job, companion_folder(draft)) if is_described else []

@@ -1,7 +1,8 @@
 """Writes an export whole or not at all, with the folder that lets `embpack eval` run it."""
 
 import json
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -50,6 +51,14 @@ def write_companion(path: Path, manifest: ExportRecord, *savables: Any) -> None:
     for savable in savables:
         if savable is not None:
             savable.save_pretrained(folder)
+
+
+def copy_beside(path: Path, files: Mapping[str, Path]) -> None:
+    """Add to the companion folder those of these files that it lacks."""
+    for name, file in files.items():
+        if not (place := companion_folder(path) / name).exists():
+            place.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, place)
 
 
 def read_manifest(path: Path) -> ExportRecord:

@@ -1,7 +1,7 @@
 """What a target's functions are given."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -33,3 +33,4 @@ class ExportJob:
     portable: bool = False
     into: Path | None = None
     all_tensors: bool = False
+    memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)

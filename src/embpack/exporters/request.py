@@ -79,7 +79,7 @@ def tokenizer_of(model: nn.Module, given: Any = None) -> Any:
 
 
 def _refuse_task(model: nn.Module, target: str, task: str, *, folder: bool) -> None:
-    exporter = EXPORTERS[target]
+    exporter = exporter_of(target)
     if task in (exporter.folder_tasks if folder else exporter.tasks):
         return
     what = f"{type(model).__name__} ({task})"

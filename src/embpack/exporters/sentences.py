@@ -1,7 +1,7 @@
 """A sentence-transformers model's settings: those for the host's text, and those for the graph."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -44,6 +44,24 @@ def text_settings(model: Any) -> TextSettings:
     limit = cutting["max_length"] if cutting else model.max_seq_length
     prompt = model.prompts.get(model.default_prompt_name) or ""
     return TextSettings(limit if limit and limit < 2**20 else UNLIMITED_TOKENS, prompt)
+
+
+def sentence_facts(model: Any) -> dict[str, Any]:
+    """All that `encode` does around the model's modules, as JSON values."""
+    settings, length = text_settings(model), 0
+    if settings.prompt and not hasattr(model, "predict"):
+        length = model.preprocess(["a"], prompt=settings.prompt).get("prompt_length", 0)
+    limits = {key: getattr(model, key, None) for key in ("truncate_dim", "max_active_dims")}
+    return asdict(settings) | {"prompt_length": length, "limits": limits}
+
+
+def limited(
+    vectors: Tensor, *, truncate_dim: int | None = None, max_active_dims: int | None = None
+) -> Tensor:
+    if max_active_dims:
+        kept = vectors.abs().topk(min(max_active_dims, vectors.shape[1])).indices
+        return torch.zeros_like(vectors).scatter(1, kept, vectors.gather(1, kept))
+    return vectors[:, :truncate_dim] if truncate_dim else vectors
 
 
 def as_transformers_tokenizer(tokenizer: Any) -> Any:
@@ -109,10 +127,9 @@ class SentenceVectors(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, self.extra = model, {}
-        if prompt := text_settings(model).prompt:
-            length = model.preprocess(["a"], prompt=prompt).get("prompt_length")
-            self.extra = {"prompt_length": length} if length else {}
+        facts = sentence_facts(model)
+        self.model, self.limits = model, facts["limits"]
+        self.extra = {"prompt_length": facts["prompt_length"]} if facts["prompt_length"] else {}
         for module in list(model.modules()):
             if _is(module, "Pooling"):
                 leave_prompt_out_with(module, _after_prompt)
@@ -124,9 +141,4 @@ class SentenceVectors(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         features = {"input_ids": input_ids, "attention_mask": attention_mask} | self.extra
-        vectors = self.model(features)["sentence_embedding"]
-        if most := getattr(self.model, "max_active_dims", None):
-            kept = vectors.abs().topk(min(most, vectors.shape[1])).indices
-            return torch.zeros_like(vectors).scatter(1, kept, vectors.gather(1, kept))
-        width = getattr(self.model, "truncate_dim", None)
-        return vectors[:, :width] if width else vectors
+        return limited(self.model(features)["sentence_embedding"], **self.limits)

@@ -51,7 +51,7 @@ _SERVED: dict[str, tuple[str | None, ...]] = {
     "vision-language": (GENERATION, CAPTIONS),
     "dual-encoder": (TOWERS,),
 }
-_FOLDER_DEFAULTS = {"masked": FILLS, "sparse": FILLS, "vision-language": CAPTIONS}
+_FOLDER_DEFAULTS = {"masked": FILLS, "vision-language": CAPTIONS}
 _UNKNOWN_HEAD = re.compile(r"For(?!PreTraining)[A-Z]|WithProjection$")
 
 

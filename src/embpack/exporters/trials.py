@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from embpack.exporters.capture import float32_copy
 from embpack.exporters.checks import Check, Tolerance, compared, least_agreement
-from embpack.exporters.graphs import Run, Trial, interface_of
+from embpack.exporters.graphs import Comparison, Run, interface_of
 from embpack.exporters.graphs.base import TRIAL_TOKENS, trial_ids
 from embpack.exporters.graphs.modules import ModuleInterface
 from embpack.exporters.job import ExportJob
@@ -28,7 +28,7 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _repeatable_db(job: ExportJob, trial: Trial, expected: Sequence[Tensor]) -> float:
+def _repeatable_db(job: ExportJob, trial: Comparison, expected: Sequence[Tensor]) -> float:
     """How near any run can be expected to come, if the model rounds activations or draws at random.
 
     The least change before an activation quantizer moves some values by a whole step.
@@ -44,7 +44,12 @@ def _repeatable_db(job: ExportJob, trial: Trial, expected: Sequence[Tensor]) -> 
 
 @torch.no_grad()
 def judge(
-    job: ExportJob, runtime: str, trial: Trial, run: Run, tolerance: Tolerance, twin: Run | None
+    job: ExportJob,
+    runtime: str,
+    trial: Comparison,
+    run: Run,
+    tolerance: Tolerance,
+    twin: Run | None,
 ) -> Check:
     """`twin` runs in PyTorch what was traced, which tells another function from rounding."""
     what = f"{trial.what} in {runtime}"
@@ -82,12 +87,8 @@ def check_graphs(
 ) -> list[Check]:
     """For the graphs of `graphs_of(job)`. `tokens` is the most that the export takes."""
     interface = interface_of(job)
-
-    def twin(name: str, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
-        return next(graph for graph in interface.graphs if graph.name == name).run(feeds)
-
     trials = interface.trials(min(tokens or TRIAL_TOKENS, TRIAL_TOKENS))
-    return [judge(job, runtime, trial, run, tolerance, twin) for trial in trials]
+    return [judge(job, runtime, trial, run, tolerance, interface.run) for trial in trials]
 
 
 def check_logits(
@@ -101,7 +102,7 @@ def check_logits(
 ) -> list[Check]:
     """For a language model with an interface of the target's own: 1-D ids to `[n, vocabulary]`."""
     ids = trial_ids(job, min(tokens or TRIAL_TOKENS, TRIAL_TOKENS))
-    trial = Trial(
+    trial = Comparison(
         f"logits of {len(ids)} tokens",
         lambda model: [model(input_ids=ids[None]).logits[0]],
         lambda run: [run("model", {"ids": ids})["logits"]],

@@ -9,7 +9,14 @@ from embpack.errors import InputError
 from embpack.exporters.files import companion_folder, read_manifest
 from embpack.exporters.registry import EXPORTERS
 from embpack.integrations.opening import Origin
-from embpack.model.runners import AnswerRunner, InfillRunner, LogitsRunner, Runner
+from embpack.model.runners import (
+    AnswerRunner,
+    ImageRunner,
+    InfillRunner,
+    LogitsRunner,
+    MediaRunner,
+    Runner,
+)
 
 # Target -> "module:function". The function takes the export's Path, and a tokenizer or None.
 RUNNERS: dict[str, str] = {
@@ -35,6 +42,10 @@ class Subject:
             return self.kind.compared_by
         if isinstance(self.runner, AnswerRunner):
             return ("answers",)
+        if isinstance(self.runner, MediaRunner):
+            return ("media",)
+        if isinstance(self.runner, ImageRunner):
+            return ("similarity", "images")
         gives_logits = isinstance(self.runner, LogitsRunner | InfillRunner)
         return ("sqnr", "prompt") if gives_logits else ("similarity",)
 

@@ -1,6 +1,6 @@
 """Runners for the files of the `onnx` and `qnn` targets."""
 
-from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embpack.errors import InputError
+from embpack.evaluation.runners.exported import runner_over
 from embpack.evaluation.runners.files import Subject
 from embpack.exporters.files import companion_folder, graph_file, read_manifest
-from embpack.exporters.onnx.checking import open_session
+from embpack.exporters.graphs import Run
+from embpack.exporters.graphs.language import as_past
+from embpack.exporters.graphs.vision import DECODER, EMBEDDER
+from embpack.exporters.onnx.checking import open_session, run_in_order, run_session
+from embpack.exporters.qnn.checking import padded_encoder
 from embpack.exporters.qnn.runtime import check_soc, context_path, htp_session
 from embpack.integrations.transformers.hub import load_tokenizer
-from embpack.model.runners import BATCH, PREFILL_BLOCK, CachedRunner, Runner
+from embpack.model.runners import PREFILL_BLOCK, CachedRunner, Runner
 
 
 def _run(session: Any, *inputs: np.ndarray) -> list[np.ndarray]:
@@ -58,52 +62,48 @@ class StepRunner(CachedRunner):
         return torch.from_numpy(logits[0])
 
 
-class BatchEncoder:
-    """An encoder of the `onnx` target."""
+class PicturelessRunner(CachedRunner):
+    """A vision-language model's graphs, on text alone."""
 
-    def __init__(self, session: Any, tokenizer: Any, max_seq_len: int):
-        self._session, self._tokenizer, self._length = session, tokenizer, max_seq_len
+    def __init__(self, run: Run, decoder: Any, max_seq_len: int):
+        vocab_size = decoder.get_outputs()[0].shape[-1]
+        super().__init__(max_seq_len=max_seq_len, vocab_size=vocab_size, block=PREFILL_BLOCK)
+        past = (spec for spec in decoder.get_inputs() if spec.name.startswith("past_key_values"))
+        self._empty = {spec.name: torch.zeros(1, spec.shape[1], 0, spec.shape[3]) for spec in past}
+        self._run, self._past = run, self._empty
 
-    def embed(self, texts: Sequence[str]) -> Tensor:
-        batches = (texts[start : start + BATCH] for start in range(0, len(texts), BATCH))
-        return torch.from_numpy(np.concatenate([self._vectors(batch) for batch in batches]))
-
-    def _tokens(self, texts: Sequence[str], **padding: Any) -> tuple[np.ndarray, np.ndarray]:
-        found = self._tokenizer(
-            list(texts), truncation=True, max_length=self._length, return_tensors="np", **padding
-        )
-        return found["input_ids"].astype(np.int64), found["attention_mask"].astype(np.int64)
-
-    def _vectors(self, texts: Sequence[str]) -> np.ndarray:
-        return _run(self._session, *self._tokens(texts, padding=True))[0]
-
-
-class OneTextEncoder(BatchEncoder):
-    """An encoder of the `qnn` target: one text a run, padded to the graph's length."""
-
-    def _vectors(self, texts: Sequence[str]) -> np.ndarray:
-        ids, mask = self._tokens(texts, padding="max_length", padding_side="right")
-        lasts = (mask.sum(1, keepdims=True) - 1).clip(min=0)
-        rows = zip(ids, lasts, strict=True)
-        return np.concatenate([_run(self._session, row[None], last)[0] for row, last in rows])
+    def step(self, ids: Tensor, position: int) -> Tensor:
+        mask = ids.new_ones(1, position + len(ids))
+        feeds = self._run(EMBEDDER, {"input_ids": ids[None]}) | {
+            "attention_mask": mask,
+            "token_type_ids": mask * 0,
+            "position_ids": torch.arange(position, mask.shape[1])[None],
+        }
+        outputs = self._run(DECODER, feeds | (self._past if position else self._empty))
+        self._past = as_past(outputs)
+        return outputs["logits"][0]
 
 
 def open_onnx(path: Path, tokenizer: Any = None) -> Subject:
     """A `qnn` graph runs from its context binary, wholly on the HTP or on its simulator."""
-    manifest = read_manifest(path)
-    if manifest.task not in (None, "text-generation", "feature-extraction"):
-        raise InputError(f"eval does not run an export for {manifest.task}")
+    record = read_manifest(path)
     tokenizer = load_tokenizer(str(companion_folder(path))) or tokenizer
-    if manifest.kind == "encoder" and tokenizer is None:
-        raise InputError(f"{path} was exported without tokenizer=, which an encoder needs here")
-    runner: Runner
-    length, causal = manifest.details["max_seq_len"], manifest.kind == "causal"
-    if manifest.target == "qnn":
-        session = htp_session(context_path(path), check_soc(manifest.details["soc"]))
-        runner = StepRunner(session) if causal else OneTextEncoder(session, tokenizer, length)
+    length, names = record.details["max_seq_len"], record.details.get("graphs", ["model"])
+    if record.target == "qnn":
+        main = htp_session(context_path(path), check_soc(record.details["soc"]))
+        run = padded_encoder(partial(run_in_order, main), length)
     else:
-        session = open_session(graph_file(path, "model", "model"))
-        runner = (
-            GrowingRunner(session, length) if causal else BatchEncoder(session, tokenizer, length)
-        )
-    return Subject(runner, tokenizer, manifest.source)
+        sessions = {name: open_session(graph_file(path, name, names[-1])) for name in names}
+        main = sessions[names[-1]]
+
+        def run(name: str, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
+            return run_session(sessions[name], feeds)
+
+    runner: Runner
+    if record.kind == "causal":
+        runner = StepRunner(main) if record.target == "qnn" else GrowingRunner(main, length)
+    elif record.kind == "vision-language":
+        runner = PicturelessRunner(run, main, length)
+    else:
+        runner = runner_over(run, record, path, tokenizer)
+    return Subject(runner, tokenizer, record.source)

@@ -11,6 +11,7 @@ from torch import Tensor
 from embpack.exporters.checks import Check, Tolerance
 from embpack.exporters.executorch.language import CachedLanguageModel
 from embpack.exporters.executorch.runtime import Program, method_of
+from embpack.exporters.graphs import Run
 from embpack.exporters.graphs.language import steps_of
 from embpack.exporters.job import ExportJob
 from embpack.exporters.trials import check_graphs, check_logits, check_module, row_by_row
@@ -34,6 +35,17 @@ def _within(bounds: list[list[tuple[int, int]]], inputs: Sequence[Tensor]) -> bo
     )
 
 
+def graph_runner(program: Callable[[], Program], methods: dict[str, Any]) -> Run:
+    """`methods` has the names of each one's inputs and outputs."""
+
+    def run(name: str, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
+        inputs, outputs = methods[method_of(name)]
+        found = program().run(method_of(name), *(feeds[key] for key in inputs))
+        return dict(zip(outputs, found, strict=True))
+
+    return row_by_row(run)
+
+
 def check(job: ExportJob, path: Path, details: dict[str, Any]) -> list[Check]:
     program = cache(partial(Program, path))
     if job.kind == "module":
@@ -51,9 +63,5 @@ def check(job: ExportJob, path: Path, details: dict[str, Any]) -> list[Check]:
         most = model.tokens_per_call
         return check_logits(job, RUNTIME, logits, TOLERANCE, tokens=most, twin=twin)
 
-    def run(name: str, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
-        method = method_of(name)
-        inputs, outputs = details["methods"][method]
-        return dict(zip(outputs, program().run(method, *map(feeds.get, inputs)), strict=True))
-
-    return check_graphs(job, RUNTIME, row_by_row(run), TOLERANCE, tokens=details["max_seq_len"])
+    run = graph_runner(program, details["methods"])
+    return check_graphs(job, RUNTIME, run, TOLERANCE, tokens=details["max_seq_len"])

@@ -15,7 +15,7 @@ from embpack.exporters.gguf.runtime import LlamaCpp, LlamaCppError
 from embpack.exporters.gguf.vocabulary import SPACE, end_tokens
 from embpack.exporters.gguf.weights import Weight, stored_sample
 from embpack.exporters.gguf.whole import network_of
-from embpack.exporters.graphs.base import TRIAL_TEXTS, Trial, trial_ids
+from embpack.exporters.graphs.base import TRIAL_TEXTS, Comparison, trial_ids
 from embpack.exporters.job import ExportJob
 from embpack.exporters.sentences import text_settings
 from embpack.exporters.trials import judge
@@ -39,17 +39,17 @@ def _centred(logits: Tensor) -> list[Tensor]:
     return [logits - logits.mean(-1, keepdim=True)]
 
 
-def _logits_trial(job: ExportJob, file: LlamaCpp) -> Trial:
+def _logits_trial(job: ExportJob, file: LlamaCpp) -> Comparison:
     ids = trial_ids(job, min(_TOKENS, file.tokens)) % file.rows
     logits = file.logits(ids)
-    return Trial(
+    return Comparison(
         f"logits of {len(ids)} tokens",
         lambda model: _centred(model(input_ids=ids[None]).logits[0, :, : file.rows]),
         lambda _: _centred(logits),
     )
 
 
-def _vectors_trial(job: ExportJob, file: LlamaCpp) -> Trial:
+def _vectors_trial(job: ExportJob, file: LlamaCpp) -> Comparison:
     settings = text_settings(job.packed) if is_sentence_transformer(job.packed) else None
     prompt, most = (settings.prompt, settings.max_seq_len) if settings else ("", file.tokens)
     texts = [text[: max(min(most, file.tokens) - len(prompt) - 3, 1)] for text in TRIAL_TEXTS]
@@ -62,15 +62,15 @@ def _vectors_trial(job: ExportJob, file: LlamaCpp) -> Trial:
         inputs = (job.tokenizer(text, return_tensors="pt")["input_ids"] for text in texts)
         return [torch.cat([model.base_model(input_ids=ids)[0].mean(1) for ids in inputs])]
 
-    return Trial(f"vectors of {len(texts)} texts", expected, lambda _: [vectors])
+    return Comparison(f"vectors of {len(texts)} texts", expected, lambda _: [vectors])
 
 
-def _trial(job: ExportJob, file: LlamaCpp) -> Trial:
+def _trial(job: ExportJob, file: LlamaCpp) -> Comparison:
     """llama.cpp has run by the time that it is returned."""
     return (_logits_trial if job.kind == "causal" else _vectors_trial)(job, file)
 
 
-def _judged(job: ExportJob, trial: Trial, tolerance: Tolerance) -> Check:
+def _judged(job: ExportJob, trial: Comparison, tolerance: Tolerance) -> Check:
     check = judge(job, RUNTIME, trial, lambda _, feeds: feeds, tolerance, None)
     cause = "llama.cpp computes another function for this family, or with these settings"
     return replace(check, cause=cause) if check.status == "failed" else check

@@ -1,5 +1,6 @@
 """A graph to trace, a trial of it, and the inputs that trials are made of."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,9 +12,12 @@ from torch import Tensor, nn
 from torch.export import Dim, ShapesCollection
 
 from embpack.exporters.job import ExportJob
+from embpack.exporters.sentences import sentence_facts
 from embpack.exporters.wrappers import token_limit, vocabulary_of
 from embpack.integrations.kinds import kind_of
 from embpack.integrations.kinds.with_media import WithMedia
+from embpack.integrations.sentence_transformers import is_sentence_transformer
+from embpack.integrations.transformers.structure import outermost_models
 from embpack.torch_internals import tree_leaves, tree_map
 
 TRIAL_TOKENS = 24
@@ -112,7 +116,7 @@ class Named(nn.Module):
         return self.function(self.model, **dict(zip(self.names, values, strict=True)))
 
 
-class Trial(NamedTuple):
+class Comparison(NamedTuple):
     """Two ways to the same tensors. `expected` uses nothing of ours but the packed model."""
 
     what: str
@@ -135,8 +139,21 @@ class Interface(ABC):
     def make_graphs(self) -> list[Graph]:
         """The last is the main one. It may change `job.model`, but may be asked again."""
 
+    def run(self, name: str, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
+        """In PyTorch."""
+        return next(graph for graph in self.graphs if graph.name == name).run(feeds)
+
+    def record(self) -> dict[str, Any]:
+        """What `embpack eval` must know of the model to run its export, as JSON values."""
+        model = self.job.packed
+        facts = sentence_facts(model) if is_sentence_transformer(model) else {}
+        for inner in outermost_models(model)[:1]:
+            facts["model_config"] = json.loads(inner.config.to_json_string())
+            facts["model_config"].pop("quantization_config", None)
+        return facts | {"vocabulary": vocabulary_of(model)}
+
     @abstractmethod
-    def trials(self, tokens: int) -> list[Trial]:
+    def trials(self, tokens: int) -> list[Comparison]:
         """On other inputs than the graphs' examples, of at most so many tokens."""
 
 

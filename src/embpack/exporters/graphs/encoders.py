@@ -11,11 +11,11 @@ from embpack.exporters.graphs.base import (
     TOKENS,
     TRIAL_TEXTS,
     Axes,
+    Comparison,
     Graph,
     Interface,
     Named,
     Run,
-    Trial,
     named_graph,
     padded,
     trial_batch,
@@ -105,7 +105,7 @@ class EncoderInterface(Interface):
         inputs = {name: (zeros + (name == "attention_mask"), TOKENS) for name in names}
         return [named_graph("model", module, inputs, self.outputs)]
 
-    def trials(self, tokens: int) -> list[Trial]:
+    def trials(self, tokens: int) -> list[Comparison]:
         if self._is_whole_pipeline:
             return [self._on_texts(tokens)]
         feeds = trial_batch(self.job, tokens)
@@ -118,14 +118,14 @@ class EncoderInterface(Interface):
             pairs = zip(outputs, self.outputs.values(), strict=True)
             return [x[mask.bool()] if axes == TOKENS else x for x, axes in pairs]
 
-        trial = Trial(
+        trial = Comparison(
             f"{' and '.join(self.outputs)} of {len(mask)} texts",
             lambda model: unpadded(self._own_call(model, **feeds)),
             lambda run: unpadded(map(run("model", feeds).get, self.outputs)),
         )
         return [trial]
 
-    def _on_texts(self, tokens: int) -> Trial:
+    def _on_texts(self, tokens: int) -> Comparison:
         """From the texts on, since prompts and cutting are part of what `encode` computes."""
         tokenizer, is_pair = self.job.tokenizer, is_cross_encoder(self.model)
         drawn = (trial_ids(self.job, tokens // 2 - row, row=row) for row in range(3))
@@ -152,4 +152,6 @@ class EncoderInterface(Interface):
             feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
             return [run("model", {key: feeds[key] for key in self.input_names})[name]]
 
-        return Trial(f"{name} of {len(texts)} {'pairs' if is_pair else 'texts'}", expected, found)
+        return Comparison(
+            f"{name} of {len(texts)} {'pairs' if is_pair else 'texts'}", expected, found
+        )

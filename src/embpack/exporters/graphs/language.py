@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embpack.exporters.graphs.base import TOKENS, Axes, Graph, Interface, Run, Trial, trial_ids
+from embpack.exporters.graphs.base import TOKENS, Axes, Comparison, Graph, Interface, Run, trial_ids
 from embpack.exporters.wrappers import GrowingCacheLM, cache_names, empty_cache
 
 PAST: Axes = ("batch", None, "past_tokens")
@@ -95,10 +95,10 @@ class LanguageInterface(Interface):
         )
         return [graph]
 
-    def trials(self, tokens: int) -> list[Trial]:
+    def trials(self, tokens: int) -> list[Comparison]:
         ids = trial_ids(self.job, tokens)[None]
         steps = steps_of(ids)
-        trial = Trial(
+        trial = Comparison(
             f"logits of {ids.shape[1]} tokens, through the cache,",
             lambda model: joined(own_steps(model, steps)),
             lambda run: joined(exported_steps(run, self.graphs[0], steps)),

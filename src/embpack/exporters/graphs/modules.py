@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from embpack.exporters.capture import capture, every_dim_dynamic, float32_copy
-from embpack.exporters.graphs.base import Graph, Interface, Trial, seeded
+from embpack.exporters.graphs.base import Comparison, Graph, Interface, seeded
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn import QuantizedEmbedding, QuantizedEmbeddingBag
 from embpack.torch_internals import tree_leaves, tree_map
@@ -107,7 +107,7 @@ class ModuleInterface(Interface):
     @torch.no_grad()
     def trials(
         self, tokens: int, takes: Callable[[Sequence[Tensor]], bool] = lambda _: False
-    ) -> list[Trial]:
+    ) -> list[Comparison]:
         """`takes` says whether the export leaves these inputs' sizes free.
 
         The runtime is given the flattened inputs, and its outputs are read, in order.
@@ -131,7 +131,7 @@ class ModuleInterface(Interface):
         def feeds(case: Inputs) -> dict[str, Tensor]:
             return {str(index): x for index, x in enumerate(tree_leaves(_cloned(case)))}
 
-        trial = Trial(
+        trial = Comparison(
             f"outputs on other inputs, of {len(cases)} shape{'s' * (len(cases) > 1)},",
             lambda model: [x for case in cases for x in floats(model(*_cloned(case)))],
             lambda run: [x for case in cases for x in floats(run("model", feeds(case)))],

@@ -1,6 +1,7 @@
 """An encoder-decoder, of text or speech: its encoder, and its decoder with both caches."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from embpack.exporters.graphs.base import (
     BATCH,
     TOKENS,
     Axes,
+    Comparison,
     Graph,
     Interface,
     Named,
     Run,
-    Trial,
     media_of,
     named_graph,
     trial_batch,
@@ -121,7 +122,13 @@ class Seq2SeqInterface(Interface):
         decoder = named_graph(DECODER, Named(self.model, list(inputs), _decode), inputs, outputs)
         return [encoder, decoder]
 
-    def trials(self, tokens: int) -> list[Trial]:
+    def record(self) -> dict[str, Any]:
+        past = {name: (x.shape[1], x.shape[3]) for name, x in no_past(self.graphs[1], 1).items()}
+        generation = json.loads(self.model.generation_config.to_json_string())
+        facts = {"past": past, "generation": generation, "main_input": self.model.main_input_name}
+        return super().record() | facts
+
+    def trials(self, tokens: int) -> list[Comparison]:
         if self._reads_text:
             source = {name: x[:3] for name, x in trial_batch(self.job, tokens).items()}
         else:
@@ -135,21 +142,23 @@ class Seq2SeqInterface(Interface):
             return joined(logits.split([step.shape[1] for step in steps], dim=1))
 
         def found(run: Run) -> list[Tensor]:
-            return joined(decode_steps(run, no_past(self.graphs[1], len(ids)), source, steps))
+            step = decoder_over(run, no_past(self.graphs[1], len(ids)), source)
+            return joined([step(each) for each in steps])
 
-        return [Trial("the decoder's logits, through its caches,", expected, found)]
+        return [Comparison("the decoder's logits, through its caches,", expected, found)]
 
 
-def decode_steps(
-    run: Run, past: dict[str, Tensor], source: dict[str, Tensor], steps: Sequence[Tensor]
-) -> list[Tensor]:
-    """The logits of each step of ids, from an export's two graphs and their empty caches."""
-    feeds = {"encoder_hidden_states": run(ENCODER, source)["last_hidden_state"]}
+def decoder_over(
+    run: Run, past: dict[str, Tensor], source: dict[str, Tensor]
+) -> Callable[[Tensor], Tensor]:
+    """From the decoder's next ids to their logits, given an export and its empty caches."""
+    feeds = past | {"encoder_hidden_states": run(ENCODER, source)["last_hidden_state"]}
     if "input_ids" in source:
         feeds["encoder_attention_mask"] = source["attention_mask"]
-    logits = []
-    for ids in steps:
-        outputs = run(DECODER, {"input_ids": ids} | feeds | past)
-        logits.append(outputs["logits"])
-        past = as_past(outputs)
-    return logits
+
+    def step(ids: Tensor) -> Tensor:
+        outputs = run(DECODER, {"input_ids": ids} | feeds)
+        feeds.update(as_past(outputs))
+        return outputs["logits"]
+
+    return step

@@ -13,11 +13,11 @@ from embpack.exporters.graphs.base import (
     BATCH,
     TOKENS,
     Axes,
+    Comparison,
     Graph,
     Interface,
     Named,
     Run,
-    Trial,
     media_of,
     named_graph,
     trial_batch,
@@ -72,19 +72,19 @@ class TowersInterface(Interface):
             named_graph(TEXT_TOWER, read, texts, {"text_embeds": BATCH}),
         ]
 
-    def trials(self, tokens: int) -> list[Trial]:
+    def trials(self, tokens: int) -> list[Comparison]:
         texts, images = trial_batch(self.job, tokens), self._images(1, 2, 3)
         if reads_last_position(self.model):
             length = token_limit(self.model)
             rows = [trial_ids(self.job, length, row=row) for row in range(3)]
             texts = {"input_ids": torch.stack(rows)}
         return [
-            Trial(
+            Comparison(
                 "text_embeds",
                 lambda model: [_text_vectors(model, **texts)],
                 lambda run: [run(TEXT_TOWER, texts)["text_embeds"]],
             ),
-            Trial(
+            Comparison(
                 "image_embeds",
                 lambda model: [_image_vectors(model, **images)],
                 lambda run: [run(IMAGE_TOWER, images)["image_embeds"]],
@@ -181,19 +181,19 @@ class CaptionsInterface(Interface):
 
         return joined(exported_steps(run, self.graphs[-1], steps, embedded))
 
-    def trials(self, tokens: int) -> list[Trial]:
+    def trials(self, tokens: int) -> list[Comparison]:
         text, seen = steps_of(trial_ids(self.job, tokens)[None]), media_of(self.job, 1)
         pictured = (seen["input_ids"], *text[1:])
         first = {"pixel_values": seen["pixel_values"]}
         if self._marks_images:
             first["token_type_ids"] = (pictured[0] == self.model.config.image_token_id).long()
         return [
-            Trial(
+            Comparison(
                 "logits without an image",
                 lambda model: joined(own_steps(model, text)),
                 partial(self._found, text, None),
             ),
-            Trial(
+            Comparison(
                 "logits with an image",
                 lambda model: joined(own_steps(model, pictured, **first)),
                 partial(self._found, pictured, seen["pixel_values"]),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from embpack.exporters.checks import Check, Tolerance
+from embpack.exporters.graphs import Run
 from embpack.exporters.job import ExportJob
 from embpack.exporters.onnx.checking import run_in_order
 from embpack.exporters.qnn import runtime
@@ -31,6 +32,17 @@ def _step_by_step(model: StepLM, step: Callable[[list[Tensor]], Any], ids: Tenso
     return torch.cat(logits)
 
 
+def padded_encoder(run: Callable[[list[Tensor]], list[Tensor]], length: int) -> Run:
+    """A batch with a mask, through the graph that takes one padded text and its last position."""
+
+    def one_text(_: str, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
+        ids = feeds["input_ids"][feeds["attention_mask"].bool()]
+        padded = torch.nn.functional.pad(ids, (0, length - len(ids)))
+        return {"sentence_embedding": run([padded[None], torch.tensor([max(len(ids) - 1, 0)])])[0]}
+
+    return row_by_row(one_text)
+
+
 def check(job: ExportJob, path: Path, details: dict[str, Any]) -> list[Check]:
     soc = runtime.check_soc(job.soc or runtime.DEFAULT_SOC)
     session = cache(partial(runtime.htp_session, runtime.context_path(path), soc))
@@ -46,9 +58,4 @@ def check(job: ExportJob, path: Path, details: dict[str, Any]) -> list[Check]:
         logits, twin = (partial(_step_by_step, model, f) for f in (run, lambda x: model(*x)))
         return check_logits(job, RUNTIME, logits, TOLERANCE, tokens=min(STEPS, length), twin=twin)
 
-    def one_text(_: str, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
-        ids = feeds["input_ids"][feeds["attention_mask"].bool()]
-        padded = torch.nn.functional.pad(ids, (0, length - len(ids)))
-        return {"sentence_embedding": run([padded[None], torch.tensor([len(ids) - 1])])[0]}
-
-    return check_graphs(job, RUNTIME, row_by_row(one_text), TOLERANCE, tokens=length)
+    return check_graphs(job, RUNTIME, padded_encoder(run, length), TOLERANCE, tokens=length)
