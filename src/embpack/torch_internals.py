@@ -5,6 +5,7 @@ The exception is the modules of `embpack.nn`, which read their own `_buffers` an
 """
 
 import copy
+import math
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -56,6 +57,11 @@ def sizes_kept_free() -> Iterator[None]:
         yield
 
 
+def writes_to(tensor: Tensor) -> int:
+    """How often the tensor or a view of it was written. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def schema_of(operator: Any) -> torch.FunctionSchema:
     return operator._schema
 
@@ -70,7 +76,11 @@ def offset_in_archive(tensor: Tensor) -> int | None:
 
 
 def int4_product(codes: Tensor, group: int, terms: Tensor) -> Callable[[Tensor], Tensor]:
-    """torch's own 4-bit Linear on the CPU. `terms` are each group's scale and zero."""
+    """torch's own 4-bit Linear. `terms` are each group's scale and zero."""
+    if codes.is_cuda:
+        pairs, tiles = codes[:, 0::2] << 4 | codes[:, 1::2], math.gcd(8, codes.shape[1] // 16)
+        packed = torch.ops.aten._convert_weight_to_int4pack(pairs, tiles)
+        return lambda x: torch.ops.aten._weight_int4pack_mm(x, packed, group, terms)
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
     return lambda x: torch.ops.aten._weight_int4pack_mm_for_cpu(x, packed, group, terms)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from embpack.bench import tokens
+from embpack.bench import search, tokens
 from embpack.bench.timer import Case, Contender, measure
 from embpack.cli import main
 
@@ -33,6 +33,12 @@ def test_token_peers_agree_with_float32(build):
     assert "embpack adaptive 4.25" in result.speedups
 
 
+@pytest.mark.parametrize("bits", [4, 2])
+def test_faiss_finds_the_same_scores_in_our_codes(bits):
+    pytest.importorskip("faiss")
+    assert set(measure("small", search.top_rows(4000, 64, bits, 2), 1).peers) == {"faiss fast scan"}
+
+
 def test_the_command_prints_json(capsys):
     cases = ["bag/cached/2bit/32", "bag/cached/8bit/32", "tables/batch32/1ids"]
     flags = [word for case in cases for word in ("--only", case)]
@@ -45,3 +51,18 @@ def test_the_command_prints_json(capsys):
 def test_an_unknown_case_is_refused(capsys):
     assert main(["bench", "--only", "gemm"]) == 2
     assert "head/*" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_missing_gpu_is_named(capsys):
+    assert main(["bench", "--device", "cuda"]) == 2
+    assert "--device cuda needs a GPU" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_is_timed_eagerly_and_in_a_graph(capsys):
+    flags = ["--only", "head/49152x576/8tokens", "--rounds", "1", "--json"]
+    assert main(["bench", "--device", "cuda", *flags]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [result["launch"] for result in results] == ["eager", "graph"]
+    assert all(set(result["peers"]) == {"bfloat16", "PyTorch int4"} for result in results)

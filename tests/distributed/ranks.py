@@ -55,7 +55,14 @@ def differences(sharded, whole):
         "weighted": lambda table: table.bag(ids, offsets, mode="sum", per_sample_weights=ids.sin()),
         "2-D": lambda table: table.bag(ids[: count // 2 * 2].view(-1, 2), mode="sum"),
     }
-    return [name for name, call in calls.items() if not torch.equal(call(sharded), call(whole))]
+    wrong = [name for name, call in calls.items() if not torch.equal(call(sharded), call(whole))]
+    x = torch.randn((2, 0, 3)[RANK], whole.width)
+    masks = torch.rand(len(x), whole.rows) < 0.5
+    for allowed in None, ids[:3], masks, masks.any(0):
+        search = {"k": 4 + RANK, "metric": ("l2", "dot", "cosine")[RANK], "allowed": allowed}
+        if not all(map(torch.allclose, sharded.topk(x, **search), whole.topk(x, **search))):
+            wrong.append(f"topk of {allowed}")
+    return wrong
 
 
 def serve(group):
@@ -71,6 +78,7 @@ def serve(group):
 def refuse_bad_input(users):
     ids = torch.tensor([5, users.shape[0] if RANK == 1 else 6])
     report("bad id", failure_of(lambda: users.lookup(ids)))
+    report("bad query", failure_of(lambda: users.topk(torch.ones(64) / abs(RANK - 1), 3)))
     report("after a bad id", list(users.lookup(ids[:1]).shape))
     own = embpack.quantize(torch.ones(4, 8), bits=8 if RANK == 2 else 4)
     report("mixed formats", failure_of(lambda: ShardedTable(own)))

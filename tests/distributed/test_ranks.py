@@ -105,6 +105,7 @@ def test_one_file_is_served_exactly_by_three_ranks_and_by_two(said):
 def test_a_bad_id_fails_only_the_rank_that_gave_it(said):
     error = "OutOfRangeError id 50000 is out of range for a table of 50000 rows"
     assert said["bad id"] == ["no error", error, "no error"]
+    assert ["query 0 holds NaN" in text for text in said["bad query"]] == [False, True, False]
     assert said["after a bad id"] == ["[1, 64]"] * 3
 
 

@@ -22,9 +22,10 @@ class NoDevice:
 
 
 def compile_only(program, grid):
-    def launch(*arguments):
-        if program.warmup(*arguments, grid=grid).asm["cubin"]:
-            print(program.__name__)
+    def launch(*arguments, **options):
+        code = program.warmup(*arguments, grid=grid, **options).asm
+        if code["cubin"]:
+            print(program.__name__ + ":tensor-cores" * ("mma" in code["ptx"]))
 
     return launch
 
@@ -33,9 +34,11 @@ triton.runtime.driver.set_active(NoDevice())
 JITFunction.__getitem__ = compile_only
 backends._cpu_backend = backend
 
-weight, ids = torch.randn(600, 96), torch.tensor([[1, 2]])
-for settings in {}, {"bits": 6, "grid": "zero_point"}, {"budget": 4.5, "tiers": [3]}:
-    table = embpack.quantize(weight, **settings)
-    table.lookup(ids, row_map=torch.arange(3))
-    table.bag(ids, mode="sum", per_sample_weights=torch.ones(1, 2))
-    table.linear(weight[:1].bfloat16())
+weight, ids = torch.randn(600, 96), torch.tensor([1, 2])
+packed = embpack.quantize(weight, bits=5, grid="zero_point")
+trellis = embpack.quantize(weight, budget=4.5, codes="trellis")
+packed.lookup(ids, row_map=torch.arange(3))
+trellis.bag(ids, ids[:1], mode="sum", per_sample_weights=torch.ones(2))
+embpack.TableCollection({"a": packed}, mode="max").bag(ids, ids)
+packed.linear(weight[:1].bfloat16())
+trellis.linear(weight[:9].bfloat16())

@@ -10,23 +10,33 @@ from embpack.bench import peers
 from embpack.bench.timer import Case, Contender, Inputs
 from embpack.kernels import cpu
 from embpack.quantizers import quantize
-from embpack.tables import Table, TableCollection, from_fused, make_table
+from embpack.tables import AdaptiveTable, Table, TableCollection, from_fused, make_table
 
 SMALL_ROWS, LARGE_ROWS = 10_000, 4_000_000
-_BAGS, _BAG_SIZE = 2048, 40
-_MANY_TABLES, _MANY_ROWS = 26, 100_000
+# By kind of case: the table's rows, and whether its ids follow Zipf's law.
+KINDS = {"cached": (SMALL_ROWS, False), "uniform": (LARGE_ROWS, False), "zipf": (LARGE_ROWS, True)}
+WIDTHS = (32, 64, 128, 256)
+BAGS, BAG_SIZE = 2048, 40
+MANY_TABLES, MANY_ROWS = 26, 100_000
 _ZIPF_EXPONENT = 1.05
 _MOST_FLOAT_BYTES = 2**31  # a larger float copy is left out, to keep within a laptop's memory
 
 
-def _rowwise_table(weight: Tensor, bits: int, target: str | None = None) -> Table:
+def rowwise_table(weight: Tensor, bits: int, target: str | None = None) -> Table:
     return quantize(weight, bits=bits, group_size="row", method="minmax", target=target)
 
 
-def _repeated(table: Table, copies: int) -> Table:
+def repeated(pattern: Table, rows: int) -> Table:
     """A large table in a moment, allocated as the quantizer allocates."""
-    data = cpu.empty_bytes(copies, *table.data.shape).copy_(table.data)
-    return make_table(data.flatten(0, 1), table.format)
+    copies = rows // pattern.rows
+    if isinstance(pattern, AdaptiveTable):
+        tiers = pattern.format.read_tiers(pattern.data)
+        packed = {bits: tier.repeat(copies, 1) for bits, tier in tiers.items()}
+        row_bits, like = pattern.locate()[0].repeat(copies), pattern.format
+        return AdaptiveTable.from_tiers(like, pattern.transform, row_bits, packed)
+    allocate = cpu.empty_bytes if pattern.data.is_cpu else pattern.data.new_empty
+    data = allocate(copies, *pattern.data.shape).copy_(pattern.data)
+    return make_table(data.flatten(0, 1), pattern.format)
 
 
 @lru_cache(maxsize=1)
@@ -36,7 +46,7 @@ def _zipf(rows: int) -> tuple[Tensor, Tensor]:
     return (weights / weights.sum()).cumsum(0)[:-1], torch.randperm(rows)
 
 
-def _draw_bags(rows: int, bags: int, size: int, zipf: bool = False) -> Inputs:
+def draw_bags(rows: int, bags: int, size: int, zipf: bool = False) -> Inputs:
     offsets = torch.arange(bags + 1) * size
     if not zipf:
         return torch.randint(rows, (bags * size,)), offsets
@@ -44,17 +54,17 @@ def _draw_bags(rows: int, bags: int, size: int, zipf: bool = False) -> Inputs:
     return row_of_rank[torch.searchsorted(cumulative, torch.rand(bags * size).double())], offsets
 
 
-def _float_bag(weight: Tensor, ids: Tensor, offsets: Tensor) -> Tensor:
+def float_bag(weight: Tensor, ids: Tensor, offsets: Tensor) -> Tensor:
     return functional.embedding_bag(ids, weight, offsets, mode="sum", include_last_offset=True)
 
 
 def one_table(bits: int, width: int, rows: int, zipf: bool) -> Case:
-    pattern, copies = _rowwise_table(torch.randn(SMALL_ROWS, width), bits), rows // SMALL_ROWS
-    table, values = _repeated(pattern, copies), pattern.dequantize()
-    fused, unused = table.data.clone(), _repeated(pattern, copies)
+    pattern, copies = rowwise_table(torch.randn(SMALL_ROWS, width), bits), rows // SMALL_ROWS
+    table, values = repeated(pattern, rows), pattern.dequantize()
+    fused, unused = table.data.clone(), repeated(pattern, rows)
     pool = peers.rowwise(bits, "rowwise_offsets")
     # FBGEMM has float16 scales at 8 bits too.
-    theirs = _repeated(_rowwise_table(values, 8, "fbgemm") if bits == 8 else pattern, copies)
+    theirs = repeated(rowwise_table(values, 8, "fbgemm") if bits == 8 else pattern, rows)
     contenders = {
         "embpack": Contender(partial(table.bag, mode="sum", include_last_offset=True), "ours"),
         "read": Contender(lambda ids, _: cpu.read_only(unused.data, unused.spec, ids), "limit"),
@@ -64,32 +74,30 @@ def one_table(bits: int, width: int, rows: int, zipf: bool) -> Case:
     for name, dtype in {"float32": torch.float32, "bfloat16": torch.bfloat16}.items():
         if rows * width * dtype.itemsize <= _MOST_FLOAT_BYTES:
             weight = values.to(dtype).repeat(copies, 1)
-            contenders[name] = Contender(
-                partial(_float_bag, weight), tolerance=peers.HALF_TOLERANCE
-            )
+            contenders[name] = Contender(partial(float_bag, weight), tolerance=peers.HALF_TOLERANCE)
     return Case(
-        partial(_draw_bags, rows, _BAGS, _BAG_SIZE, zipf),
-        lambda ids, offsets: _float_bag(values, ids % SMALL_ROWS, offsets),
+        partial(draw_bags, rows, BAGS, BAG_SIZE, zipf),
+        lambda ids, offsets: float_bag(values, ids % SMALL_ROWS, offsets),
         contenders,
     )
 
 
 def many_tables(batch: int, size: int) -> Case:
-    patterns = [_rowwise_table(torch.randn(1000, 64), 4) for _ in range(_MANY_TABLES)]
-    tables = {str(n): _repeated(table, _MANY_ROWS // 1000) for n, table in enumerate(patterns)}
+    patterns = [rowwise_table(torch.randn(1000, 64), 4) for _ in range(MANY_TABLES)]
+    tables = {str(n): repeated(table, MANY_ROWS) for n, table in enumerate(patterns)}
     collection = TableCollection(tables, mode="sum")
     fused = [table.data.clone() for table in collection.tables]
     pool = partial(peers.rowwise(4, "rowwise_offsets"), include_last_offset=True)
 
     def split(ids: Tensor, offsets: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-        return ids.chunk(_MANY_TABLES), offsets[: batch + 1]
+        return ids.chunk(MANY_TABLES), offsets[: batch + 1]
 
     def one_by_one(features: tuple[Tensor, ...], offsets: Tensor) -> Tensor:
         pairs = zip(fused, features, strict=True)
         return torch.cat([pool(rows, ids, offsets) for rows, ids in pairs], dim=1)
 
     def expected(ids: Tensor, _: Tensor) -> Tensor:
-        pairs = zip(patterns, ids.view(_MANY_TABLES, batch, size) % 1000, strict=True)
+        pairs = zip(patterns, ids.view(MANY_TABLES, batch, size) % 1000, strict=True)
         return torch.cat([table.dequantize()[bags].sum(1) for table, bags in pairs], dim=1)
 
     contenders = {
@@ -97,7 +105,7 @@ def many_tables(batch: int, size: int) -> Case:
         "PyTorch rowwise": Contender(one_by_one, prepare=split),
         **peers.fbgemm(collection),
     }
-    return Case(partial(_draw_bags, _MANY_ROWS, _MANY_TABLES * batch, size), expected, contenders)
+    return Case(partial(draw_bags, MANY_ROWS, MANY_TABLES * batch, size), expected, contenders)
 
 
 def quantizing(bits: int, search: bool) -> Case:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from embpack.bench.timer import Contender
-from embpack.formats.packing import pack_bits
+from embpack.formats.packing import pack_bits, unpack_bits
 from embpack.integrations.torchrec import to_fbgemm
 from embpack.tables import PackedTable, TableCollection
 from embpack.torch_internals import int4_product
 
-OPTIONAL = ("fbgemm_gpu", "onnx", "onnxruntime", "torchao")
+OPTIONAL = ("faiss", "fbgemm_gpu", "onnx", "onnxruntime", "torchao")
 HALF_TOLERANCE = 0.02  # for bfloat16, 8-bit activations and rows that were rounded again
 _OWN_CODES_TOLERANCE = 0.2
 
@@ -38,8 +38,34 @@ def fbgemm(collection: TableCollection) -> dict[str, Contender]:
     return {"FBGEMM": Contender(module, prepare=narrowed, tolerance=HALF_TOLERANCE)}
 
 
+def faiss_fast_scan(table: PackedTable, k: int) -> dict[str, Contender]:
+    """On a table whose scales are all 1. Each four bits of a row are one of faiss's codes."""
+    if not installed("faiss"):
+        return {}
+    import faiss
+
+    fmt = table.format
+    nibbles = 2 * fmt.code_bytes
+    levels = unpack_bits(torch.arange(16, dtype=torch.uint8)[:, None], fmt.bits, 4 // fmt.bits)
+    centroids = (levels - fmt.implied_zero_point).repeat(nibbles, 1)
+    plain = faiss.IndexPQ(table.width, nibbles, 4, faiss.METRIC_INNER_PRODUCT)
+    faiss.copy_array_to_vector(centroids.flatten().numpy(), plain.pq.centroids)
+    plain.is_trained = True
+    plain.add_sa_codes(table.data[:, : fmt.code_bytes].contiguous().numpy())
+    index = faiss.IndexPQFastScan(plain)
+    index.referenced_objects = [plain]
+    faiss.omp_set_num_threads(torch.get_num_threads())
+    contender = Contender(
+        lambda x: index.search(x, k)[0],
+        prepare=lambda x: (x.numpy(),),
+        tolerance=HALF_TOLERANCE,
+        own_threads=True,
+    )
+    return {"faiss fast scan": contender}
+
+
 def torch_int4(table: PackedTable) -> dict[str, Contender]:
-    """`aten._weight_int4pack_mm_for_cpu`, which decodes (code - 8) * scale + zero."""
+    """`aten._weight_int4pack_mm`, which decodes (code - 8) * scale + zero."""
     parts, group = table.parts(), table.format.group_width
     terms = torch.stack([parts.scales.T, torch.zeros_like(parts.scales.T)], dim=2)
     terms = terms.bfloat16().contiguous()  # its float32 form is 20 times slower

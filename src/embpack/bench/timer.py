@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 Inputs = tuple[Tensor, ...]
+Launch = Literal["eager", "graph"]  # how the calls reach a GPU
 
 _BURST = 5  # timed calls in a warm turn
 _SETTLE_SECONDS = 0.01  # torch's threads spin for less than this after their last work
@@ -49,6 +50,7 @@ class Result:
     ours: dict[str, float] = field(default_factory=dict)
     peers: dict[str, float] = field(default_factory=dict)
     limits: dict[str, float] = field(default_factory=dict)
+    launch: Launch | None = None
 
     @property
     def fastest_peer(self) -> str:
@@ -61,8 +63,8 @@ class Result:
 
 
 @cache
-def _eviction_buffer() -> Tensor:
-    return torch.ones(_EVICTION_BYTES // 4)
+def _eviction_buffer(device: str = "cpu") -> Tensor:
+    return torch.ones(_EVICTION_BYTES // 4, device=device)
 
 
 def _check(name: str, case: Case, inputs: Inputs, output: Any) -> None:
@@ -89,8 +91,38 @@ def _turn(contender: Contender, batches: list[Inputs], cold: bool) -> tuple[floa
     return (time.perf_counter() - start) / len(calls), output
 
 
+def _gpu_turn(contender: Contender, batches: list[Inputs], launch: Launch) -> tuple[float, Any]:
+    """As `_turn`. Each starts with an empty cache, so the warming call may use its first batch."""
+    calls = [contender.prepare(*inputs) for inputs in batches]
+
+    def run() -> Any:
+        for arguments in calls:
+            output = contender.call(*arguments)
+        return output
+
+    contender.call(*calls[0])
+    if launch == "eager":
+        _eviction_buffer("cuda").sum()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        output = run()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / len(calls), output
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = run()
+    graph.replay()  # the first replay also uploads it
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    _eviction_buffer("cuda").sum()  # which also keeps the GPU busy until the replay is queued
+    before.record()
+    graph.replay()
+    after.record()
+    after.synchronize()
+    return before.elapsed_time(after) / 1000 / len(calls), output
+
+
 @torch.inference_mode()
-def measure(name: str, case: Case, rounds: int) -> Result:
+def measure(name: str, case: Case, rounds: int, launch: Launch | None = None) -> Result:
     """The first round is checked and not counted."""
     order, shuffler = list(case.contenders), random.Random(0)
     samples: dict[str, list[float]] = {contender: [] for contender in order}
@@ -101,12 +133,15 @@ def measure(name: str, case: Case, rounds: int) -> Result:
         for who in order:
             if index > 3 and sum(samples[who]) * calls > _SECONDS_EACH:
                 continue
-            seconds, output = _turn(case.contenders[who], batches, case.cold)
+            if launch:
+                seconds, output = _gpu_turn(case.contenders[who], batches, launch)
+            else:
+                seconds, output = _turn(case.contenders[who], batches, case.cold)
             if index:
                 samples[who].append(seconds)
             elif case.contenders[who].role != "limit":
                 _check(who, case, batches[-1], output)
-    result = Result(name, torch.get_num_threads())
+    result = Result(name, torch.get_num_threads(), launch=launch)
     by_role = {"ours": result.ours, "peer": result.peers, "limit": result.limits}
     for who, contender in case.contenders.items():
         by_role[contender.role][who] = 1000 * statistics.median(samples[who])

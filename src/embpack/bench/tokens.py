@@ -29,11 +29,14 @@ class TokenTables:
     values: Tensor  # of the packed table
 
 
+def power_law(rows: int) -> Tensor:
+    """Token counts that spread the rows over the tiers as real ones do."""
+    return 1 / (torch.randperm(rows) + 10.0)
+
+
 @lru_cache(maxsize=1)
 def token_tables(rows: int, width: int) -> TokenTables:
-    weight = torch.randn(rows, width)
-    # Token counts fall off as a power law, which spreads the rows over the tiers as real ones do.
-    counts = 1 / (torch.randperm(rows) + 10.0)
+    weight, counts = torch.randn(rows, width), power_law(rows)
     adaptive: dict[str, Table] = {
         f"embpack adaptive {budget}": quantize(weight, budget=budget, importance=counts)
         for budget in _BUDGETS

@@ -1,7 +1,9 @@
 """One table whose rows are spread over the ranks of a process group."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from embpack import storage
 from embpack.distributed.group import reaching_peers
 from embpack.distributed.rows import from_records, slice_rows, to_records
+from embpack.distributed.searching import Request, search_together
 from embpack.errors import InputError, InputTypeError, OutOfRangeError
 from embpack.formats import TIER_BITS, dtype_name
 from embpack.tables import AdaptiveTable, Table
@@ -34,8 +37,8 @@ class ShardedTable:
     Rows travel packed, once a call however often they are named, and are decoded and pooled by the
     rank that asked. So results equal the unsharded table's exactly.
 
-    The constructor, `lookup` and `bag` are collective: every rank of the group makes the same
-    number of calls, each with its own ids, which may be none.
+    The constructor, `lookup`, `bag` and `topk` are collective: every rank of the group makes the
+    same calls, each with its own ids or queries, which may be none.
 
     Args:
         local: This rank's rows. All ranks' must have one format.
@@ -86,6 +89,25 @@ class ShardedTable:
             padding_idx=self._padding_place(padding_idx, fetched),
             dtype=dtype,
         )
+
+    def topk(
+        self,
+        x: Tensor,
+        k: int,
+        *,
+        metric: str = "dot",
+        allowed: Tensor | Sequence[int] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """As `Table.topk`. Every rank searches its own rows, and this one merges their best."""
+        search = partial(search_together, self.local, self._bounds, self._exchange)
+        try:
+            request = Request.checked(self.local, self.shape, x, k, metric, allowed)
+        except (TypeError, ValueError, IndexError):
+            search(Request.nothing(self.local))  # the other ranks still need this one's rows
+            raise
+        scores, ids = search(request)
+        ids = ids.view(*x.shape[:-1], request.k)
+        return scores.view_as(ids), ids
 
     def _padding_place(self, padding_idx: int | None, fetched: Tensor) -> int | None:
         if padding_idx is None:

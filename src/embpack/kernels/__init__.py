@@ -5,7 +5,7 @@ from embpack.kernels.backends import (
     instruction_set,
     use_instruction_set,
 )
-from embpack.kernels.calls import bag, linear, lookup, many_bags
+from embpack.kernels.calls import bag, linear, lookup, many_bags, topk
 from embpack.kernels.precision import exact_activations, use_activations
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "linear",
     "lookup",
     "many_bags",
+    "topk",
     "use_activations",
     "use_instruction_set",
 ]

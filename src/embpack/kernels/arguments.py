@@ -10,6 +10,7 @@ from embpack.errors import InputError, InputTypeError
 from embpack.formats import dtype_name, format_from_spec
 
 MODES = ("sum", "mean", "max")
+METRICS = ("dot", "cosine", "l2")
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INDEX_DTYPES = (torch.int64, torch.int32)
 
@@ -35,7 +36,7 @@ def stored_shape(spec: str, dtype: torch.dtype, stored: torch.Size) -> tuple[int
     return fmt.rows_of(torch.empty(stored, dtype=dtype, device="meta")), fmt.width
 
 
-def _table_shape(data: Tensor, spec: str) -> tuple[int, int]:
+def table_shape(data: Tensor, spec: str) -> tuple[int, int]:
     """Rows and width. They are remembered, since working them out costs as much as a lookup."""
     if type(data) is Tensor:
         return stored_shape(spec, data.dtype, data.shape)
@@ -47,7 +48,7 @@ def _check_table(data: Tensor, spec: str, dtype: torch.dtype) -> int:
     """The width."""
     if dtype not in FLOAT_DTYPES:
         raise InputTypeError(f"the result must have a floating-point type, got {dtype}")
-    return _table_shape(data, spec)[1]
+    return table_shape(data, spec)[1]
 
 
 def _check_pooling(data: Tensor, ids: Tensor, mode: str, weights: Tensor | None) -> None:
@@ -128,13 +129,13 @@ def check_many_bags(
 
 def check_tables(datas: Sequence[Tensor], specs: Sequence[str]) -> None:
     for data, spec in zip(datas, specs, strict=True):
-        _table_shape(data, spec)
+        table_shape(data, spec)
 
 
 def check_linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None) -> int:
     """The number of rows."""
     _check_tensor("the input", x, FLOAT_DTYPES, data)
-    rows, width = _table_shape(data, spec)
+    rows, width = table_shape(data, spec)
     if x.dim() == 0 or x.shape[-1] != width:
         raise InputError(
             f"the input's last dimension must be the width {width}, got shape {list(x.shape)}"
@@ -144,3 +145,37 @@ def check_linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None) -> int
         if bias.shape != (rows,):
             raise InputError(f"bias must have shape [{rows}], got {list(bias.shape)}")
     return rows
+
+
+def check_search(
+    shape: Sequence[int], data: Tensor, x: Tensor, k: int, metric: str, allowed: Tensor | None
+) -> None:
+    """For a table of this shape, of which `data` may be one rank's share."""
+    rows, width = shape
+    _check_tensor("the query", x, FLOAT_DTYPES, data)
+    if x.dim() == 0 or x.shape[-1] != width:
+        raise InputError(
+            f"the query's last dimension must be the width {width}, got shape {list(x.shape)}"
+        )
+    if not 0 <= k <= rows:
+        raise InputError(f"k must be from 0 to the table's {rows} rows, got {k}")
+    if metric not in METRICS:
+        raise InputError(f"metric must be one of {', '.join(METRICS)}, got {metric!r}")
+    if allowed is None:
+        return
+    _check_tensor("allowed", allowed, (torch.bool, *_INDEX_DTYPES), data)
+    masks = (rows,), (*x.shape[:-1], rows)
+    if allowed.shape not in masks if allowed.dtype == torch.bool else allowed.dim() != 1:
+        raise InputError(
+            f"allowed must be 1-D ids, a mask of shape [{rows}], or such a mask for each query; "
+            f"got {dtype_name(allowed.dtype)} {list(allowed.shape)}"
+        )
+
+
+def check_topk(
+    data: Tensor, spec: str, x: Tensor, k: int, metric: str, allowed: Tensor | None
+) -> int:
+    """The number of rows."""
+    shape = table_shape(data, spec)
+    check_search(shape, data, x, k, metric, allowed)
+    return shape[0]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from embpack.kernels import ops
+from embpack.kernels import ops, search
 from embpack.kernels.backends import backend_for, multiply
 from embpack.torch_internals import autocasts, dispatch_modes, is_transformed, jit_trace
 
@@ -20,7 +20,7 @@ def _unobserved(data: Tensor, operand: Tensor) -> bool:
     return not (
         torch.compiler.is_compiling()
         or type(operand) is not Tensor
-        or not data.is_cpu
+        or data.is_meta
         or torch.overrides.has_torch_function((data, operand))
         or dispatch_modes()
         or jit_trace()
@@ -103,3 +103,10 @@ def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None, role: str = 
     if not role or trains or torch.compiler.is_exporting():
         return ops.linear(data, spec, _as_autocast(x), bias)
     return ops.linear(data, spec, _as_autocast(x), bias, role)
+
+
+def topk(
+    data: Tensor, spec: str, x: Tensor, k: int, metric: str, allowed: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    run = search.topk if _unobserved(data, x) else ops.topk
+    return run(data, spec, x.detach(), k, metric, allowed)

@@ -40,11 +40,12 @@ def _native_features(specs: tuple[str, ...], modes: tuple[str, ...]) -> tuple[li
 
 
 def _lend(tensor: Tensor | None) -> Any:
-    return None if tensor is None else to_dlpack(tensor.contiguous())
+    # DLPack knows nothing of the bit by which a view, such as `z.conj().imag`, negates its values.
+    return None if tensor is None else to_dlpack(tensor.resolve_neg().contiguous())
 
 
 def _lend_floats(tensor: Tensor | None) -> Any:
-    return None if tensor is None else to_dlpack(tensor.float().contiguous())
+    return None if tensor is None else to_dlpack(tensor.float().resolve_neg().contiguous())
 
 
 def _output(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -211,3 +212,19 @@ def row_peaks(rows: Tensor) -> Tensor:
 def read_only(data: Tensor, spec: str, ids: Tensor | None = None) -> None:
     """Read these rows' bytes, or all, and compute nothing: the limit that benchmarks compare to."""
     _core.read_only(_native(spec), _lend(data), _lend(ids), torch.get_num_threads())
+
+
+def scan_precisions(spec: str) -> tuple[int, ...]:
+    """The bits that a search rounds its queries to, in turn, before it decodes the rows."""
+    fmt = _native(spec)
+    if fmt is None or precision.forced == "exact" or not _core.linear_token_limit(fmt):
+        return ()
+    return (16,) if precision.forced == 16 else (8, 16)
+
+
+def linear_rows(data: Tensor, spec: str, x: Tensor, run: slice, bits: int) -> Tensor:
+    """float32 `x` times a run of rows: whole blocks of the map, if the table is adaptive."""
+    out, threads = _output(torch.float32, len(x), run.stop - run.start), torch.get_num_threads()
+    tensors = _lend(data), _lend(x), run.start, run.stop, _lend(out)
+    _core.linear_rows(_native(spec), *tensors, bits, threads)
+    return out

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from embpack.formats import format_from_spec
-from embpack.kernels import arguments, reference
+from embpack.kernels import arguments, reference, search
 from embpack.kernels.backends import backend_for, multiply
 
 
@@ -113,6 +113,20 @@ def linear_backward(data: Tensor, spec: str, grad: Tensor) -> Tensor:
 @linear_backward.register_fake
 def _linear_backward_shape(data: Tensor, spec: str, grad: Tensor) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], format_from_spec(spec).width))
+
+
+@torch.library.custom_op("embpack::topk", mutates_args=())
+def topk(
+    data: Tensor, spec: str, x: Tensor, k: int, metric: str, allowed: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    return search.topk(data, spec, x, k, metric, allowed)
+
+
+@topk.register_fake
+def _topk_shape(data: Tensor, spec: str, x: Tensor, k: int, *args: Any) -> tuple[Tensor, Tensor]:
+    arguments.check_topk(data, spec, x, k, *args)
+    shape = *x.shape[:-1], k
+    return x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int64)
 
 
 def _table_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

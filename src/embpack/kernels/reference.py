@@ -13,6 +13,7 @@ from embpack.torch_internals import assert_on_device
 
 # Values decoded at a time, so that the float table never exists.
 CHUNK_VALUES = 1 << 21
+HALF_LIMIT, VALUE_REACH, SUM_REACH = 65504.0, 4.0, 1.5
 
 Lookup = Callable[[Tensor, str, Tensor, Tensor | None, torch.dtype], Tensor]
 Decoder = Callable[[Tensor, Format], Tensor]
@@ -28,7 +29,7 @@ def require(
         raise error(explain(int((~valid).nonzero()[0])))
 
 
-def _require_rows(name: str, ids: Tensor, least: int, rows: int) -> None:
+def require_rows(name: str, ids: Tensor, least: int, rows: int) -> None:
     require(
         (ids >= least) & (ids < rows),
         OutOfRangeError,
@@ -77,10 +78,10 @@ def _decode_packed(rows: Tensor, fmt: Format) -> Tensor:
 def _decode(data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, read: Decoder) -> Tensor:
     fmt = format_from_spec(spec)
     rows = fmt.rows_of(data)
-    _require_rows("id", ids, 0, rows if row_map is None else len(row_map))
+    require_rows("id", ids, 0, rows if row_map is None else len(row_map))
     if row_map is not None:
         mapped = row_map.index_select(0, ids).long()
-        _require_rows("row_map entry", mapped, -1, rows)
+        require_rows("row_map entry", mapped, -1, rows)
         values = torch.zeros(len(ids), fmt.width, dtype=torch.float32, device=data.device)
         values[mapped >= 0] = _decode(data, spec, mapped[mapped >= 0], None, read)
         return values
@@ -88,6 +89,17 @@ def _decode(data: Tensor, spec: str, ids: Tensor, row_map: Tensor | None, read: 
         with torch.autocast(data.device.type, enabled=False):
             return _decode_adaptive(data, fmt, ids)
     return read(data.index_select(0, ids), fmt)
+
+
+def saturated(values: Tensor, dtype: torch.dtype, mode: str = "max") -> Tensor:
+    """A weight at float16's limit may decode a little beyond it, and must not become infinite.
+
+    What lies further out than quantizing can have put it still overflows, as floats would.
+    """
+    if dtype != torch.float16:
+        return values
+    near = values.abs() < HALF_LIMIT * (SUM_REACH if mode == "sum" else VALUE_REACH)
+    return torch.where(near, values.clamp(-HALF_LIMIT, HALF_LIMIT), values)
 
 
 def _chunks(count: int, width: int) -> Iterator[slice]:
@@ -107,7 +119,7 @@ def lookup(
     flat = ids.reshape(-1).long()
     out = data.new_empty((len(flat), width), dtype=dtype)
     for chunk in _chunks(len(flat), width):
-        out[chunk] = _decode(data, spec, flat[chunk], row_map, read)
+        out[chunk] = saturated(_decode(data, spec, flat[chunk], row_map, read), dtype)
     return out.view(*ids.shape, width)
 
 
@@ -145,7 +157,7 @@ def bag(
     counts = owners.new_zeros(bags + 1).index_add_(0, owners, torch.ones_like(owners))[:, None]
     if mode == "mean":
         out /= counts
-    return torch.where(counts > 0, out, 0.0)[:bags].to(dtype, copy=True)
+    return saturated(torch.where(counts > 0, out, 0.0), dtype, mode)[:bags].to(dtype, copy=True)
 
 
 def many_bags(
@@ -188,6 +200,11 @@ def linear(
             chunk_bias = None if bias is None else bias[chunk].float()
             out[..., chunk] = torch.nn.functional.linear(inputs, rows, chunk_bias)
     return out
+
+
+def scan_precisions(spec: str) -> tuple[()]:
+    """A search decodes the rows itself."""
+    return ()
 
 
 def linear_backward(data: Tensor, spec: str, grad: Tensor, read: Lookup = lookup) -> Tensor:

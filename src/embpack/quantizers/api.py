@@ -14,7 +14,7 @@ from embpack.quantizers.feedback import encode_calibrated
 from embpack.quantizers.ranges import encode_rows, fit_ranges
 from embpack.quantizers.settings import Method, Settings
 from embpack.quantizers.statistics import Statistics, checked_importance
-from embpack.quantizers.survey import check_matrix, survey
+from embpack.quantizers.survey import check_matrix, survey, without_autocast
 from embpack.tables import AdaptiveTable, PackedTable, Table
 
 
@@ -23,6 +23,7 @@ def _pruned(weight: Tensor, importance: Tensor) -> Tensor:
     return torch.where(unused[:, None].to(weight.device), 0, weight.detach())
 
 
+@without_autocast()
 def fit(
     weight: Tensor, settings: Settings, statistics: Statistics | None = None
 ) -> PackedTable | AdaptiveTable:

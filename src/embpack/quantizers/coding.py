@@ -9,7 +9,7 @@ from embpack.formats.trellis import LEVELS
 from embpack.kernels import cpu
 from embpack.quantizers.ranges import encode_rows
 from embpack.quantizers.rounding import factor_metric
-from embpack.quantizers.survey import CHUNK_VALUES
+from embpack.quantizers.survey import CHUNK_VALUES, without_autocast
 from embpack.tables import AdaptiveTable
 
 # For a unit Gaussian, by code width: the best scale, and the squared error that is left.
@@ -63,6 +63,7 @@ class Coder:
         self._carry, self.pivots = upper.T.float().contiguous(), pivots.float()
         self._echo = _echo(self._carry, self.pivots)
 
+    @without_autocast()
     def table(
         self, weight: Tensor, row_bits: Tensor, *, scale_dtype: torch.dtype = torch.float16
     ) -> AdaptiveTable:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -52,6 +53,13 @@ class Peaks:
             )
 
 
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """A caller's autocast would make the quantizers rotate and sum in bfloat16."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
 def check_matrix(weight: Tensor) -> None:
     if not isinstance(weight, Tensor):
         raise InputTypeError(f"the weight must be a tensor, got {type(weight).__name__}")
@@ -67,7 +75,8 @@ def row_chunks(weight: Tensor) -> Iterator[tuple[int, Tensor]]:
     """Each chunk's first row, and its rows as contiguous float32 on the CPU."""
     step = max(1, CHUNK_VALUES // weight.shape[1])
     for start in range(0, len(weight), step):
-        yield start, weight[start : start + step].detach().to("cpu", torch.float32).contiguous()
+        rows = weight[start : start + step].detach().to("cpu", torch.float32)
+        yield start, rows.resolve_neg().contiguous()
 
 
 def survey(weight: Tensor, first_row: int = 0) -> Peaks:

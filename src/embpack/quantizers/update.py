@@ -9,9 +9,10 @@ from torch import Tensor
 from embpack.errors import InputError, InputTypeError, OutOfRangeError
 from embpack.formats import Format, dtype_name
 from embpack.formats.packing import unpack_scales
+from embpack.kernels.lengths import rewriting_rows
 from embpack.quantizers.coding import Coder
 from embpack.quantizers.ranges import encode_rows
-from embpack.quantizers.survey import check_matrix, survey
+from embpack.quantizers.survey import check_matrix, survey, without_autocast
 from embpack.tables import AdaptiveTable, PackedTable
 
 # Half the scales of a table that may have negative ones are negative, so a sample tells.
@@ -20,6 +21,7 @@ _SAMPLED_ROWS = 1024
 Write = tuple[Tensor, Tensor, Tensor]  # packed rows, places among them, and their new bytes
 
 
+@without_autocast()
 def update(
     table: PackedTable | AdaptiveTable,
     ids: Tensor | Sequence[int],
@@ -51,7 +53,8 @@ def update(
         writes = _adaptive_writes(table, ids, rows, search)
     else:
         writes = [(table.data, ids, _encode_like(table, rows, search))]
-    with torch.inference_mode():  # which may also write to a table that was made under it
+    # Inference mode may also write to a table that was made under it.
+    with torch.inference_mode(), rewriting_rows(table.data, table.spec, ids):
         for packed, places, new in writes:
             packed[places] = new
 

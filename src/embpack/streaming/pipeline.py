@@ -14,6 +14,7 @@ from embpack import storage
 from embpack.errors import InputError, option
 from embpack.model.report import QuantizedEntry, Report, SkippedEntry
 from embpack.quantizers import Settings
+from embpack.quantizers.survey import without_autocast
 from embpack.streaming.adaptive import AdaptiveJob
 from embpack.streaming.job import PackedJob, TableJob
 from embpack.streaming.journal import Journal, Result, Step, Team
@@ -49,6 +50,7 @@ class FileQuantization:
         self.settings.check_importance(given=self.importance is not None)
 
 
+@without_autocast()
 def stream_tables(request: FileQuantization, team: Team) -> Report:
     """Every process of the team calls this with the same request, and gets the same report."""
     with team.together():

@@ -1,6 +1,8 @@
 """What packed and adaptive tables have in common."""
 
 import copy
+from collections.abc import Sequence
+from numbers import Integral
 from typing import Self
 
 import torch
@@ -28,6 +30,31 @@ def _fit_for_autograd(data: Tensor) -> Tensor:
     with torch.inference_mode(False):
         blank = torch.empty(0, dtype=data.dtype, device=data.device)
         return blank.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
+
+
+def search_arguments(
+    x: Tensor, k: int, allowed: Tensor | Sequence[int] | None
+) -> tuple[int, Tensor | None]:
+    """`k` and `allowed` as the kernels take them."""
+    _require_tensor("the query", x)
+    if isinstance(k, bool) or not isinstance(k, int | Integral):
+        raise InputTypeError(f"k must be a whole number, got {k!r}")
+    if allowed is None or isinstance(allowed, Tensor):
+        return int(k), allowed
+    try:
+        dtype = None if len(allowed) else torch.int64
+        return int(k), torch.as_tensor(allowed, dtype=dtype, device=x.device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputTypeError(
+            f"allowed must be a tensor or a list, of ids or a mask; got {type(allowed).__name__}"
+        ) from error
+
+
+def _even_offsets(ids: Tensor) -> Tensor:
+    bags, size = ids.shape[0], ids.shape[1]
+    if torch.compiler.is_compiling() or type(size) is not int or size == 0:
+        return torch.arange(bags, device=ids.device) * size
+    return torch.arange(0, bags * size, size, device=ids.device)  # one launch on a GPU
 
 
 class Table:
@@ -136,7 +163,7 @@ class Table:
                     f"per_sample_weights must have the ids' shape {list(ids.shape)}, "
                     f"got {list(weights.shape)}"
                 )
-            offsets = torch.arange(ids.shape[0], device=ids.device) * ids.shape[1]
+            offsets = _even_offsets(ids)
             ids, include_last_offset = ids.reshape(-1), False
             weights = None if weights is None else weights.reshape(-1)
         elif ids.dim() != 1 or offsets is None:
@@ -163,6 +190,27 @@ class Table:
         """As `F.linear` with this table as the weight. The gradient reaches `x` and `bias`."""
         _require_tensor("the input", x)
         return kernels.linear(self.data, self.spec, x, bias)
+
+    def topk(
+        self,
+        x: Tensor,
+        k: int,
+        *,
+        metric: str = "dot",
+        allowed: Tensor | Sequence[int] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The float32 scores and the ids of each query's `k` best rows, the best first.
+
+        Pruned rows are never returned. Where fewer than `k` rows remain, the last ids are -1.
+
+        Args:
+            x: One query `[width]`, or many `[..., width]`. The results are `[..., k]`.
+            metric: "dot", "cosine", or "l2", whose scores are Euclidean distances.
+            allowed: The only rows to consider: their ids, a boolean mask `[rows]`, or a mask for
+                each query.
+        """
+        k, allowed = search_arguments(x, k, allowed)
+        return kernels.topk(self.data, self.spec, x, k, metric, allowed)
 
     def _padding_id(self, padding_idx: int | None, row_map: Tensor | None) -> int:
         if padding_idx is None:

@@ -1,0 +1,149 @@
+"""What the programs are told of a table: a layout to be compiled for, and facts to read."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, fields
+from functools import cache, cached_property, lru_cache
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from embpack.formats import TIER_BITS, AdaptiveFormat, dtype_name, format_from_spec
+from embpack.formats.transform import hadamard_windows
+from embpack.formats.trellis import LEVELS
+
+# An adaptive table's facts are int64: where its transform and its map begin, the size of a level,
+# then four for each tier (bits, rows, where they begin, bytes a row). The trellis levels are
+# float32, from the next cache line on.
+TRANSFORM_FACT, MAP_FACT, STRIDE_FACT, TIER_FACTS, LEVEL_FACTS = 0, 1, 2, 3, 48
+
+
+class Constants:
+    """A frozen dataclass that a program takes as one `tl.constexpr` argument."""
+
+    @cached_property
+    def constant(self) -> "_Fields":
+        return _fields_of(self)
+
+
+class _Fields(SimpleNamespace):
+    __hash__ = object.__hash__  # each launch hashes it, and `_fields_of` makes only one of a kind
+
+
+class Nested(tl.constexpr):
+    """Constants inside a tuple. The compiler needs them wrapped; the interpreter never unwraps."""
+
+    def __init__(self, constants: _Fields):
+        super().__init__(constants)
+        vars(self).update(vars(constants))
+
+
+@cache
+def _fields_of(constants: Constants) -> _Fields:
+    values = {field.name: getattr(constants, field.name) for field in fields(cast(Any, constants))}
+    return _Fields(**{name: tl.constexpr(value) for name, value in values.items()})
+
+
+@dataclass(frozen=True)
+class Layout(Constants):
+    """All that tables must share to share a compiled program. It holds no row count."""
+
+    width: int
+    octets: int  # runs of eight codes, which fill whole bytes at any bit width
+    scale_type: str
+    scale_size: int
+    alignment: int  # 1, 2 or 4: divides the address of the data, and of each packed row
+    bits: int = 8  # of an adaptive table, the most that a row may have
+    vector: bool = False
+    # Packed tables
+    group: int = 0
+    grid: str = "centered"
+    ragged: bool = False  # whether groups end inside octets
+    zero: float = 0.0  # the implied zero point
+    has_offsets: bool = False
+    code_bytes: int = 0
+    offsets_at: int = 0
+    row_bytes: int = 0
+    # Adaptive tables
+    adaptive: bool = False
+    trellis: bool = False
+    lean: bool = False
+    has_mean: bool = False
+    leading: int = 0
+    trailing: int = 0
+    span: int = 0  # the width, up to a power of two
+
+
+@lru_cache(maxsize=4096)
+def layout_at(spec: str, misalignment: int) -> Layout:
+    fmt = format_from_spec(spec)
+    octets = triton.cdiv(fmt.width, 8)
+    shared = fmt.width, octets, dtype_name(fmt.scale_dtype), fmt.scale_dtype.itemsize
+    if isinstance(fmt, AdaptiveFormat):
+        leading, trailing = hadamard_windows(fmt.width)
+        return Layout(
+            *shared,
+            alignment=math.gcd(4, misalignment),
+            adaptive=True,
+            trellis=fmt.codes == "trellis",
+            lean=fmt.lean,
+            has_mean=fmt.has_mean,
+            leading=leading,
+            trailing=trailing,
+            span=triton.next_power_of_2(fmt.width),
+        )
+    return Layout(
+        *shared,
+        alignment=math.gcd(4, misalignment, fmt.row_bytes, fmt.code_bytes),
+        bits=fmt.bits,
+        group=fmt.group_width,
+        grid=fmt.grid,
+        ragged=fmt.groups > 1 and fmt.group_width % 8 > 0,
+        zero=fmt.implied_zero_point,
+        has_offsets=fmt.grid in ("offset", "zero_point"),
+        code_bytes=fmt.code_bytes,
+        offsets_at=fmt.code_bytes + fmt.scale_bytes,
+        row_bytes=fmt.row_bytes,
+    )
+
+
+def layout_of(data: Tensor, spec: str) -> Layout:
+    return layout_at(spec, data.data_ptr() % 4)
+
+
+def kept_on(device: torch.device, values: list[int]) -> Tensor:
+    """A constant for the device. Its caller never frees it, since a CUDA graph may read it."""
+    # torch.compile sends its own thread's allocations to a graph's pool, which must keep none.
+    with ThreadPoolExecutor(1) as other_thread:
+        return other_thread.submit(torch.tensor, values, device=device).result()
+
+
+def _trellis_levels() -> Tensor:
+    """The level of each window of `n` bits is at `2**n + window`. See `decoding._trellis_quad`."""
+    levels = [torch.zeros(4)]
+    for bits in TIER_BITS[1:-1]:
+        window = torch.arange(2 << bits)
+        before, low, flipped = window & 1, window % (1 << bits) >> 1, window >> bits
+        levels.append(torch.as_tensor(LEVELS[bits])[4 * low + 2 * flipped + before].float())
+    return torch.cat([*levels, torch.arange(256) - 127.5])
+
+
+@cache
+def facts_of(spec: str, device: torch.device) -> Tensor | None:
+    """As arguments, these numbers would have Triton compile again for nearly every table."""
+    fmt = format_from_spec(spec)
+    if not isinstance(fmt, AdaptiveFormat):
+        return None
+    sections = fmt.sections
+    facts = [sections["transform"].start, sections["map"].start, torch.float32.itemsize]
+    for bits, rows in zip(TIER_BITS, fmt.tier_rows, strict=True):
+        stored = bits in sections
+        place = (sections[bits].start, fmt.tier_format(bits).row_bytes) if stored else (0, 0)
+        facts += [bits, rows, *place]
+    if fmt.codes == "trellis":
+        facts += [0] * (LEVEL_FACTS - len(facts)) + _trellis_levels().view(torch.int64).tolist()
+    return kept_on(device, facts)
