@@ -1,16 +1,28 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Python compiles a module when it is first imported, and most of these never are.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+TEST_OPTIONS := --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint gate nightly fuzz
+.PHONY: demo test pytest lint latest gate gate-table gate-recipe nightly fuzz arm sanitized
 
 demo: .venv/.core
 	$(BIN)/embpack quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol --force
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+test: lint pytest
+
+pytest: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(TEST_OPTIONS)
+
+# Without the pins. FBGEMM loads beside one release of torch only, so its tests skip.
+latest:
+	$(PYTHON) -m venv --clear build/latest
+	build/latest/bin/pip install --quiet --no-compile --editable '.[dev]'
+	build/latest/bin/pip uninstall --quiet --yes fbgemm-gpu-cpu
+	build/latest/bin/pip list | grep -E '^(torch|transformers|sentence-transformers|peft) '
+	OMP_NUM_THREADS=1 build/latest/bin/pytest $(TEST_OPTIONS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -18,9 +30,15 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The real model, quantized with the defaults, must stay this close to its float self.
-gate: build/gate
+# Real models must stay this close to their float selves: by default, and under a recipe.
+gate: gate-table gate-recipe
+
+gate-table: build/gate
 	$(BIN)/embpack eval $< --methods sqnr --min-sqnr 25 --max-kl 0.007
+
+gate-recipe: .venv/.dev
+	$(BIN)/embpack quantize sentence-transformers/all-MiniLM-L6-v2 --ptq w4 -o build/recipe --force
+	$(BIN)/embpack eval build/recipe --methods similarity --min-cosine 0.99
 
 EMBPACK_DATA ?= ../shared/data
 nightly: build/gate
@@ -31,24 +49,37 @@ build/gate: .venv/.core $(shell find src -name '*.py')
 	$(BIN)/embpack quantize HuggingFaceTB/SmolLM2-135M -o $@ --force
 
 FUZZ_TRIALS ?= 300
-fuzz: .venv/.dev
-	cmake -S . -B build/fuzz -DEMBPACK_SANITIZE=ON -DCMAKE_CXX_FLAGS="-O1 -g1" \
-		-DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
-	cmake --build build/fuzz --parallel 2
+FUZZ_TESTS ?= tests/fuzz tests/kernels/test_against_float.py tests/kernels/test_bad_input.py
+fuzz: .venv/.dev sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:max_allocation_size_mb=2048 FUZZ_TRIALS=$(FUZZ_TRIALS) \
-		$(BIN)/python tests/fuzz/sanitized.py build/fuzz --quiet tests/fuzz \
-		tests/kernels/test_against_float.py tests/kernels/test_bad_input.py
+		$(BIN)/python tests/fuzz/sanitized.py build/fuzz --quiet $(FUZZ_TESTS)
+
+# These two builds of the core need no torch, so they can run while it is installed.
+sanitized: .venv/.tools
+	cmake -S . -B build/fuzz -DEMBPACK_SANITIZE=ON -DCMAKE_CXX_FLAGS="-O0 -g1 -DINLINE=inline" \
+		-DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+	+cmake --build build/fuzz
+
+arm:
+	cmake -S . -B build/aarch64 -DEMBPACK_DRIVER=ON -DCMAKE_BUILD_TYPE=Release \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	+cmake --build build/aarch64
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
+
+.venv/.tools: | .venv/bin/python
+	$(INSTALL) cmake nanobind
+	touch $@
 
 .venv/.core: $(SOURCES) | .venv/bin/python
 	$(INSTALL) --editable .
 	touch $@
 
 # TorchRec asks for FBGEMM's CUDA build; the torchrec extra brings the CPU one in its place.
-.venv/.dev: $(SOURCES) | .venv/bin/python
+.venv/.dev: $(SOURCES) | .venv/.tools
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps torchrec
 	touch .venv/.core $@

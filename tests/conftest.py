@@ -1,3 +1,4 @@
+import gc
 import os
 import tomllib
 from pathlib import Path
@@ -10,6 +11,13 @@ from embpack import kernels
 # Triton reads this when it is first imported, which torch may do for any test.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# The libraries' millions of objects live to the end, and Python would walk them again and again.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_addoption(parser):

@@ -15,7 +15,7 @@ from embpack.kernels import cpu
 from embpack.kernels.arguments import MODES
 from embpack.quantizers.ranges import encode_rows
 
-TOOLS = ("aarch64-linux-gnu-g++", "qemu-aarch64", "cmake")
+TOOLS = ("aarch64-linux-gnu-g++", "qemu-aarch64", "cmake", "make")
 pytestmark = pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason=f"needs {TOOLS}")
 
 ROOT = Path(__file__).parents[2]
@@ -26,18 +26,8 @@ LOOKUP, BAG, LINEAR, ENCODE, ROUND_WITH_FEEDBACK = range(5)
 
 @pytest.fixture(scope="module")
 def driver():
-    build = ROOT / "build" / "aarch64"
-    options = {
-        "CMAKE_SYSTEM_NAME": "Linux",
-        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
-        "CMAKE_CXX_COMPILER": TOOLS[0],
-        "CMAKE_BUILD_TYPE": "Release",
-        "EMBPACK_DRIVER": "ON",
-    }
-    definitions = [f"-D{name}={value}" for name, value in options.items()]
-    subprocess.run(["cmake", "-S", ROOT, "-B", build, *definitions], check=True)
-    subprocess.run(["cmake", "--build", build, "--parallel", "2"], check=True)
-    return build / "driver"
+    subprocess.run(["make", "--jobs=2", "arm"], cwd=ROOT, check=True)
+    return ROOT / "build" / "aarch64" / "driver"
 
 
 def encoded(value):
