@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from embpack.errors import InputError, option
-from embpack.trimming.corpus import Usage
+from embpack.trimming.corpus import TokenCounts
 from embpack.trimming.vocabulary import Vocabulary
 
 DEFAULT_ROWS = 40_000
@@ -20,7 +20,7 @@ _FIT_STEPS = 60
 
 def choose_rows(
     vocabulary: Vocabulary,
-    usage: Usage,
+    usage: TokenCounts,
     table: Tensor,
     *,
     fixed: set[int],
@@ -58,7 +58,7 @@ def _pieces_in(vocabulary: Vocabulary, scripts: frozenset[str]) -> list[int]:
     return sorted(set(fitting) - vocabulary.added)
 
 
-def _frequent_scripts(vocabulary: Vocabulary, usage: Usage) -> frozenset[str]:
+def _frequent_scripts(vocabulary: Vocabulary, usage: TokenCounts) -> frozenset[str]:
     tokens: Counter[str] = Counter()
     counts = usage.counts.tolist()
     for index in usage.ids - vocabulary.added:
@@ -69,7 +69,7 @@ def _frequent_scripts(vocabulary: Vocabulary, usage: Usage) -> frozenset[str]:
 
 def _chances(
     vocabulary: Vocabulary,
-    usage: Usage,
+    usage: TokenCounts,
     table: Tensor,
     candidates: list[int],
     *,

@@ -51,7 +51,7 @@ def _edges(line: str) -> Iterator[str]:
         yield from (last, last.removesuffix("\n"))
 
 
-class Usage:
+class TokenCounts:
     """What the given text needs."""
 
     def __init__(self, vocabulary: Vocabulary, *, prompts: Iterable[str]) -> None:

@@ -14,7 +14,7 @@ from embpack.integrations.vocabulary_map import mark_trimmed
 from embpack.progress import note
 from embpack.texts import FilePath, check_text
 from embpack.trimming.choice import choose_rows
-from embpack.trimming.corpus import Usage
+from embpack.trimming.corpus import TokenCounts
 from embpack.trimming.models import TextModel
 from embpack.trimming.scripts import parse_scripts
 from embpack.trimming.tokenizing import cut_tokenizer
@@ -109,7 +109,7 @@ def trim(
             "rows: they do not belong together"
         )
 
-    usage = Usage(vocabulary, prompts=getattr(model, "prompts", {}).values())
+    usage = TokenCounts(vocabulary, prompts=getattr(model, "prompts", {}).values())
     for path in wanted.text:
         usage.add_file(path)
     if sentences is not None:
