@@ -1,7 +1,7 @@
 """The errors that mean bad input. Each is also the built-in error that a caller would expect."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -91,6 +91,16 @@ def options(**settings: object) -> str:
     return (" " if _AS_FLAGS.get() else ", ").join(option(*pair) for pair in settings.items())
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's complaint, which may run to a page."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def some_of(names: Sequence[str], most: int) -> str:
+    """As "a, b and 3 more"."""
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
 @contextmanager
 def refusing(what: str, *others: type[Exception]) -> Iterator[None]:
     """Around a library's work on the user's input: its complaint becomes our refusal.
@@ -105,8 +115,7 @@ def refusing(what: str, *others: type[Exception]) -> Iterator[None]:
     except complaints as error:
         kinds = {TypeError: InputTypeError, IndexError: OutOfRangeError}
         ours = next((kinds[kind] for kind in kinds if isinstance(error, kind)), InputError)
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ours(f"{what}: {cause}") from error
+        raise ours(f"{what}: {first_line(error)}") from error
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from embpack.cli.printing import say
-from embpack.errors import InputError, option
+from embpack.errors import InputError, option, some_of
 from embpack.progress import Listener, listening
 from embpack.sizes import format_bytes
 
@@ -20,8 +20,7 @@ def _say_report(report: "Report", output: Path) -> None:
     for entry in report.tables:
         say(entry)
     if left := [entry.names[0] for entry in report.skipped]:
-        more = f" and {len(left) - _NAMES_SHOWN} more" if len(left) > _NAMES_SHOWN else ""
-        say(f"Not copied to the output: {', '.join(left[:_NAMES_SHOWN])}{more}")
+        say(f"Not copied to the output: {some_of(left, _NAMES_SHOWN)}")
     before, after = format_bytes(report.bytes_before), format_bytes(report.bytes_after)
     say(f"Saved: {output} ({before} -> {after})")
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embpack.errors import first_line
 from embpack.exporters.capture import float32_copy
 from embpack.exporters.checks import Check, Tolerance, compared, least_agreement
 from embpack.exporters.graphs import Comparison, Run, interface_of
@@ -22,10 +23,6 @@ __all__ = ["check_graphs", "check_logits", "check_module", "judge", "row_by_row"
 SAME_FUNCTION_DB = 50.0
 # Two runs that round activations apart are this much further from each other than from neither.
 _ROUNDED_TWICE_DB = 6.0
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _repeatable_db(job: ExportJob, trial: Comparison, expected: Sequence[Tensor]) -> float:
@@ -56,12 +53,12 @@ def judge(
     try:
         expected = trial.expected(job.packed)
     except Exception as error:  # any model's code
-        cause = f"the model's own call refuses the trial's inputs ({_first_line(error)})"
+        cause = f"the model's own call refuses the trial's inputs ({first_line(error)})"
         return Check(what, "not compared", "not run", cause)
     try:
         found = trial.found(run)
     except Exception as error:  # no runtime's errors have a narrower base
-        return Check(what, "an error", "failed", _first_line(error))
+        return Check(what, "an error", "failed", first_line(error))
     db = least_agreement(expected, found)
     if db >= max(SAME_FUNCTION_DB, tolerance.warn_db):
         return compared(what, expected, found, tolerance)

@@ -89,14 +89,6 @@ class StoredModel:
         is_remote = not Path(self.name).exists() and not llama2c.is_checkpoint(self.name)
         return (hub.float_skeleton(self.name) if is_remote else None) or self.model
 
-    def float_model(self, dtype: torch.dtype | None = None) -> Any:
-        """The model itself if it is float, or else the one that it was made from, in `dtype`."""
-        if not self.is_quantized:
-            return self.model
-        if (origin := origin_of(self.model)) is None:
-            raise InputError("this model does not record the float model that it was made from")
-        return origin.open(dtype)
-
 
 class OtherWeightsError(InputError):
     """The model under a source's name is not the one that was quantized."""

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from embpack.errors import some_of
 from embpack.formats import AnyFormat
 from embpack.sizes import format_bytes
 
@@ -158,8 +159,7 @@ class Report:
             before, after = sum(e.bytes_before for e in alike), sum(e.bytes_after for e in alike)
             lines.append(f"{len(alike)} Linear layers: {_change(before, after)} ({fmt})")
         if plain := [entry.names[0] for entry in self.tables if entry.lost_to_rounding]:
-            more = f" and {len(plain) - _MOST_LISTED} more" * (len(plain) > _MOST_LISTED)
-            named = ", ".join(plain[:_MOST_LISTED]) + more
+            named = some_of(plain, _MOST_LISTED)
             lines.append(f"Rounded plainly, which beat calibration on held-out inputs: {named}")
         if self.recipe:
             lines.append(f"Activations: {f'{n} quantized' if (n := self.activations) else 'float'}")

@@ -152,10 +152,6 @@ class DynamicQuantizer(ActivationQuantizer):
         return snap(x, self.low, self.high, self.symmetric)
 
 
-def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    return args[0] if args else next(iter(kwargs.values()))
-
-
 def map_input(
     change: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,14 +1,14 @@
 """Files that hold a module's state: its tables, each once, beside its other tensors."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from embpack.errors import InputError, InputTypeError
+from embpack.errors import InputError, InputTypeError, some_of
 from embpack.nn.base import FORMAT_KEY
 from embpack.nn.recipe_state import describe, described_keys, restore
 from embpack.nn.swap import packed_tables, swap_tables
@@ -66,11 +66,6 @@ def weight_files(path: FilePath) -> list[Path]:
         raise InputError(f"{index} is damaged: {error!r}") from None
 
 
-def _listed(keys: Collection[str]) -> str:
-    more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
-    return ", ".join(sorted(keys)[:3]) + more
-
-
 def _device_for(tensor: Any) -> torch.device:
     return torch.device("cpu") if tensor.is_meta else tensor.device
 
@@ -81,7 +76,7 @@ def _other_state(skeleton: nn.Module, stored: Stored) -> dict[str, Tensor]:
     table_keys |= described_keys(skeleton)
     slots = {k: v for k, v in skeleton.state_dict(keep_vars=True).items() if k not in table_keys}
     if unexpected := stored.tensors.keys() - slots.keys():
-        raise InputError(f"the module has no {_listed(unexpected)}")
+        raise InputError(f"the module has no {some_of(sorted(unexpected), 3)}")
     state, by_slot = {}, {}
     for key, tensor in stored.tensors.items():
         slot = slots[key]
@@ -93,7 +88,7 @@ def _other_state(skeleton: nn.Module, stored: Stored) -> dict[str, Tensor]:
         by_slot[id(slot)] = state[key]
     state = {key: by_slot[id(slot)] for key, slot in slots.items() if id(slot) in by_slot} | state
     if missing := slots.keys() - state.keys():
-        raise InputError(f"the file has no {_listed(missing)}")
+        raise InputError(f"the file has no {some_of(sorted(missing), 3)}")
     return state
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embpack.errors import InputError
+from embpack.errors import InputError, naming
 from embpack.storage.sniffing import TORCH_ARCHIVE, describe_file
 from embpack.streaming.stored import Tile
 from embpack.torch_internals import offset_in_archive
@@ -18,13 +18,28 @@ _LLAMA_TABLE = b"tok_embeddings.weight"
 _MOST_PICKLE_BYTES = 1 << 28
 
 
-def load_outline(file: Any) -> Any:
-    """Loading onto the meta device reads only the tensors' descriptions."""
-    return torch.load(file, map_location="meta", weights_only=True)
+def load_archive(file: Any, **options: Any) -> Any:
+    """`torch.load` that runs no code. Onto the meta device it reads only descriptions."""
+    try:
+        return torch.load(file, weights_only=True, **options)
+    except pickle.UnpicklingError:
+        raise InputError(
+            "it holds more than tensors and plain values, and loading it could run code: "
+            "save the model's state_dict() alone"
+        ) from None
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a damaged pickle can raise anything
+        raise InputError("it is truncated, or not an archive that torch.save wrote") from error
+
+
+def stores_every_value(tensor: Tensor) -> bool:
+    """An expanded tensor claims any size from a few bytes."""
+    return tensor.layout == torch.strided and tensor.untyped_storage().nbytes() >= tensor.nbytes
 
 
 def tile_of(outline: Tensor, path: Path, archive_start: int = 0) -> Tile:
-    """Where the values of a matrix or a vector from `load_outline` lie."""
+    """Where the values of a matrix or a vector that was loaded onto the meta device lie."""
     inner: Any = offset_in_archive(outline)
     return Tile(
         path=path,
@@ -69,20 +84,10 @@ def read_outlines(path: Path) -> dict[str, Tensor]:
             raise InputError(f"{path} was compressed after torch.save wrote it: save it again")
     if _member(path, "byteorder") == b"big":
         raise InputError(f"{path} was saved on a big-endian machine: save it again on this one")
-    try:
-        content = load_outline(path)
-    except pickle.UnpicklingError:
-        raise InputError(
-            f"{path} holds more than tensors and plain values, and loading it could run code: "
-            "save the model's state_dict() alone"
-        ) from None
-    except Exception as error:  # a damaged pickle can raise anything
-        raise InputError(f"cannot read {path} as a state dict: {error!r}") from None
+    with naming(f"cannot read {path} as a state dict"):
+        content = load_archive(path, map_location="meta")
     return {
         name: tensor
         for name, tensor in _tensors(content)
-        # An expanded tensor claims any size from a few bytes, and a meta tensor has none.
-        if tensor.layout == torch.strided
-        and tensor.untyped_storage().nbytes() >= tensor.nbytes
-        and offset_in_archive(tensor) is not None
+        if stores_every_value(tensor) and offset_in_archive(tensor) is not None
     }

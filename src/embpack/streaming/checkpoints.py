@@ -16,7 +16,7 @@ import torch
 
 from embpack.errors import InputError, InputTypeError
 from embpack.storage.header import parse_header
-from embpack.streaming.archives import load_outline, tile_of
+from embpack.streaming.archives import load_archive, tile_of
 from embpack.streaming.stored import StoredTensor, Tile, in_one_piece
 
 METADATA_NAME = ".metadata"
@@ -174,7 +174,7 @@ class Checkpoint:
                 window = _Window(file, place["offset"], place["length"])
                 if window.read(4) == b"PK\3\4":
                     window.seek(0)
-                    shard = load_outline(window)
+                    shard = load_archive(window, map_location="meta")
                     found, tile = (shard.shape, shard.dtype), tile_of(shard, path, window.start)
                 else:  # serialization_format=SAFETENSORS: the file's tensors all lie in one
                     header = parse_header(path, window.start)

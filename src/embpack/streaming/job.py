@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from embpack.errors import InputError
+from embpack.errors import naming
 from embpack.formats import AnyFormat, Format, format_from_spec
 from embpack.formats.adaptive import BLOCK_ROWS
 from embpack.quantizers import Settings
@@ -73,10 +73,8 @@ class TableJob(ABC):
 
     def step(self, name: str, work: Callable[[], Result], weight: int = 0) -> Step:
         def labelled() -> Result:
-            try:
+            with naming(self.label):
                 return work()
-            except ValueError as error:
-                raise InputError(f"{self.label}: {error}") from None
 
         return Step(f"{self.key}-{name}", labelled, weight)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from embpack import storage
-from embpack.errors import InputError, MissingFileError, option
+from embpack.errors import InputError, MissingFileError, option, some_of
 from embpack.formats import dtype_name
 from embpack.model.finding import LEAST_WEIGHTS
 from embpack.storage.manifest import SINGLE_TABLE
@@ -33,10 +33,9 @@ class Source:
     unnamed: bool = False  # the file is one tensor
 
     def describe(self) -> str:
-        shown = list(self.listing.items())[:_NAMES_SHOWN]
-        words = [f"{name} ({dtype_name(dtype)} {list(shape)})" for name, (shape, dtype) in shown]
-        more = len(self.listing) - len(shown)
-        return (", ".join(words) or "no tensors") + (f" and {more} more" if more else "")
+        listed = self.listing.items()
+        words = [f"{name} ({dtype_name(dtype)} {list(shape)})" for name, (shape, dtype) in listed]
+        return some_of(words, _NAMES_SHOWN) or "no tensors"
 
 
 def is_source(path: Path) -> bool:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from embpack.errors import InputError, MissingFileError, option
+from embpack.errors import InputError, MissingFileError, first_line, option
 from embpack.extras import require
 from embpack.texts import FilePath
 
@@ -43,7 +43,7 @@ def load_tasks(specs: Sequence[TaskSource], include_path: FilePath | None) -> An
 def _cause(error: BaseException) -> str:
     if isinstance(error, FileNotFoundError):  # its text is a page about local paths and caches
         return "it is not cached, and the hub does not serve it"
-    return str(error).strip().partition("\n")[0]
+    return first_line(error)
 
 
 def _manager(specs: Sequence[TaskSource], include_path: FilePath | None) -> Any:

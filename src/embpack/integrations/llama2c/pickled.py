@@ -1,7 +1,6 @@
 """Reads a llama2.c training checkpoint or a Meta-style one. No code in the file ever runs."""
 
 import json
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from embpack.errors import InputError, option
 from embpack.integrations.llama2c.shape import HEAD, TABLE, Shape
+from embpack.streaming.archives import load_archive, stores_every_value
 
 MAX_PARAMS_BYTES = 1 << 20
 _DEFAULT_POSITIONS = 2048
@@ -17,20 +17,6 @@ _COMPILED_PREFIX = "_orig_mod."
 _GATE = "layers.0.feed_forward.w1.weight"
 # Rotary tables and causal masks, which some checkpoints carry and the model rebuilds.
 _DERIVED = ("freqs", "freqs_cos", "freqs_sin", "freqs_cis", "mask")
-
-
-def _unpickle(path: Path) -> dict[str, Any]:
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError:
-        raise InputError(
-            "it holds more than tensors and plain values, and loading it could run code"
-        ) from None
-    except (RuntimeError, OSError, EOFError):
-        raise InputError("it is truncated, or not an archive that torch.save wrote") from None
-    if not isinstance(content, dict):
-        raise InputError(f"it holds a {type(content).__name__}, not a dict of tensors")
-    return content
 
 
 def _read_params(path: Path) -> Any:
@@ -78,19 +64,15 @@ def _check_weights(shape: Shape, weights: dict[str, Tensor]) -> None:
     for name, tensor in weights.items():
         if name not in expected:
             raise InputError(f"it holds {name}, for which its parameters leave no place")
-        if not tensor.is_floating_point() or not _stores_every_value(tensor):
+        if not tensor.is_floating_point() or tensor.is_meta or not stores_every_value(tensor):
             raise InputError(f"{name} is not a dense floating-point tensor")
-
-
-def _stores_every_value(tensor: Tensor) -> bool:
-    """An expanded or meta tensor claims any size from a few bytes."""
-    dense = tensor.layout == torch.strided and not tensor.is_meta
-    return dense and tensor.untyped_storage().nbytes() >= tensor.nbytes
 
 
 def read_pickled(path: Path, params: Path | None) -> tuple[Shape, dict[str, Tensor]]:
     """Sizes come from `params`, else the checkpoint's `model_args`, else params.json beside it."""
-    content = _unpickle(path)
+    content = load_archive(path, map_location="cpu", mmap=True)
+    if not isinstance(content, dict):
+        raise InputError(f"it holds a {type(content).__name__}, not a dict of tensors")
     if params is None and "model_args" not in content:
         params = path.with_name("params.json")
         if not params.is_file():

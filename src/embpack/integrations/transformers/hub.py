@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from embpack.errors import InputError, MissingFileError, refusing
+from embpack.errors import InputError, MissingFileError, first_line, refusing
 from embpack.integrations.transformers.internals import cached_file_or_none
 from embpack.integrations.transformers.revisions import record_revision
 from embpack.storage import read_header, settle
@@ -42,10 +42,6 @@ def companion_files(folder: Path) -> list[str]:
     return [file.relative_to(folder).as_posix() for file in found]
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
 def find_file(name: str, file: str, *, revision: str | None = None) -> Path | None:
     """A file of a folder or of a hub model, if it has one."""
     from huggingface_hub.errors import HFValidationError
@@ -64,7 +60,7 @@ def find_file(name: str, file: str, *, revision: str | None = None) -> Path | No
         found = cached_file_or_none(name, file, revision=revision)
     except OSError as error:
         raise MissingFileError(
-            f"found no model {name}, as a folder or on the hub: {_first_line(error)}"
+            f"found no model {name}, as a folder or on the hub: {first_line(error)}"
         ) from None
     return None if found is None else Path(found)
 
@@ -121,7 +117,7 @@ def load_config(name: str, *, revision: str | None = None) -> Any:
     try:
         return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # a wrong field raises whatever its validator likes
-        raise InputError(f"cannot read the config.json of {name}: {_first_line(error)}") from None
+        raise InputError(f"cannot read the config.json of {name}: {first_line(error)}") from None
 
 
 def model_class(config: Any) -> Any:
@@ -214,7 +210,7 @@ def load_tokenizer(name: str, *, revision: str | None = None) -> Any:
     except ImportError:
         raise
     except Exception as error:  # tokenizers raises plain Exception for a damaged file
-        raise InputError(f"cannot read the tokenizer of {name}: {_first_line(error)}") from None
+        raise InputError(f"cannot read the tokenizer of {name}: {first_line(error)}") from None
 
 
 def load_tokenizer_file(path: Path) -> Any:
