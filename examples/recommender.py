@@ -15,6 +15,7 @@ from statistics import mean, stdev
 from typing import NamedTuple
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import embpack
@@ -150,7 +151,9 @@ def packings(weight: Tensor, counts: Tensor) -> dict[str, Table]:
     return tables
 
 
-def run_seed(ratings: Ratings, seed: int, epochs: int) -> dict[str, Outcome]:
+def run_seed(
+    ratings: Ratings, seed: int, epochs: int, save: Path | None = None
+) -> dict[str, Outcome]:
     """Train once, then measure each method on the same held-out fifth."""
     torch.manual_seed(seed)
     order = torch.randperm(len(ratings.liked))
@@ -159,10 +162,16 @@ def run_seed(ratings: Ratings, seed: int, epochs: int) -> dict[str, Outcome]:
     model = train_model(features, train, epochs)
 
     methods: dict[str, dict[str, Table]] = defaultdict(dict)
+    counts = {}
     for name, (ids, _) in features(train).items():
         weight = model.bags[name].weight
-        for method, table in packings(weight, torch.bincount(ids, minlength=len(weight))).items():
+        counts[f"bags.{name}"] = torch.bincount(ids, minlength=len(weight))
+        for method, table in packings(weight, counts[f"bags.{name}"]).items():
             methods[method][name] = table
+    if save is not None:
+        save.mkdir(parents=True, exist_ok=True)
+        torch.save(model.state_dict(), save / "model.pt")
+        save_file(counts, save / "counts.safetensors")
 
     inputs, liked = features(held_out), ratings.liked[held_out]
     ids, lengths = (torch.cat(parts) for parts in zip(*inputs.values(), strict=True))
@@ -195,17 +204,19 @@ def show(runs: list[dict[str, Outcome]]) -> None:
         )
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ratings", type=Path, help="MovieTweetings' ratings.dat")
     parser.add_argument("--seeds", type=int, default=3, choices=range(1, 101), metavar="N")
     parser.add_argument("--epochs", type=int, default=2)
-    arguments = parser.parse_args()
+    parser.add_argument("--save", type=Path, metavar="DIR", help="for the model and its counts")
+    arguments = parser.parse_args(argv)
     try:
         ratings = read_ratings(arguments.ratings)
     except (OSError, ValueError) as error:
         parser.error(f"{arguments.ratings}: {error}")
-    show([run_seed(ratings, seed, arguments.epochs) for seed in range(arguments.seeds)])
+    seeds = range(arguments.seeds)
+    show([run_seed(ratings, seed, arguments.epochs, arguments.save) for seed in seeds])
 
 
 if __name__ == "__main__":

@@ -1,16 +1,45 @@
+import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
 import torch
 from scipy.stats import mannwhitneyu
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "recommender.py"))
+import embpack
+from embpack.cli import main
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = runpy.run_path(str(ROOT / "examples" / "recommender.py"))
 
 
-def test_embpack_beats_pytorch_at_the_same_size_on_real_ratings(data_dir):
+@pytest.fixture(scope="module")
+def trained(data_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("guide")
     ratings = EXAMPLE["read_ratings"](data_dir / "movietweetings" / "ratings.dat")
-    outcomes = EXAMPLE["run_seed"](ratings, seed=0, epochs=2)
+    return folder, EXAMPLE["run_seed"](ratings, seed=0, epochs=2, save=folder / "trained")
+
+
+def test_the_guide_runs_and_gives_its_sizes(trained, monkeypatch):
+    monkeypatch.chdir(trained[0])
+    monkeypatch.syspath_prepend(ROOT)
+    guide, names = (ROOT / "docs" / "guides" / "recommender.md").read_text(), {}
+    for command in re.findall(r"^embpack (\w+ .*)", guide, re.MULTILINE):
+        assert main(shlex.split(command)) == 0
+    exec("".join(re.findall(r"```python(.*?)```", guide, re.DOTALL)), names)
+    for folder, size in re.findall(r"\| `(\w+)` \| (\S+) MB", guide):
+        stored = sum(table.nbytes for table in embpack.load(folder).values())
+        assert stored / 1e6 == pytest.approx(float(size), rel=0.04)
+    state, one = names["state"], names["one"]
+    exact = EXAMPLE["Recommender"](len(state["bags.user.weight"]), names["films"].rows)
+    exact.load_state_dict(state)
+    expected = exact({"user": one, "film": one, "history": one})
+    torch.testing.assert_close(names["score"], expected, atol=0.05, rtol=0)
+
+
+def test_embpack_beats_pytorch_at_the_same_size_on_real_ratings(trained):
+    _, outcomes = trained
     assert outcomes["float32"].auc > 0.78
     for bits in (4, 2):
         theirs, ours = outcomes[f"PyTorch {bits}-bit"], outcomes[f"embpack {bits}-bit"]
