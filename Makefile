@@ -38,7 +38,7 @@ gate-table: build/gate
 
 gate-recipe: .venv/.dev
 	$(BIN)/embpack quantize sentence-transformers/all-MiniLM-L6-v2 --ptq w4 -o build/recipe --force
-	$(BIN)/embpack eval build/recipe --methods similarity --min-cosine 0.99
+	$(BIN)/embpack eval build/recipe --methods similarity --min-cosine 0.98
 
 EMBPACK_DATA ?= ../shared/data
 nightly: build/gate

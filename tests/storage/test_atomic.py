@@ -221,7 +221,9 @@ def test_concurrent_saves_take_turns_and_keep_what_a_thread_makes(folder):
 
 
 MOUNTS = """
-import pathlib, subprocess, sys, numpy, pytest, safetensors.numpy, tokenizers, torch
+import contextlib, io, os, pathlib, subprocess, sys
+import numpy, pytest, safetensors.numpy, tokenizers, torch, transformers as hf
+from embpack.cli import main
 from embpack.storage import settle, staged_file, staged_folder
 root = pathlib.Path(sys.argv[1])
 def mount(*words): subprocess.run(["mount", *words], check=True, cwd=root)
@@ -255,6 +257,26 @@ for write in (
     with pytest.raises(OSError, match="the disk is full"), staged_file(file) as draft:
         write(draft)
     assert [path.read_text() for path in file.parent.iterdir()] == ["old"]
+
+def command(line, status):
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        assert main(line.split()) == status, said.getvalue()
+    assert ("the disk is full" in said.getvalue()) == (status == 2), said.getvalue()
+
+os.chdir(root)
+sizes = {"hidden_size": 64, "intermediate_size": 512, "num_attention_heads": 2}
+config = hf.LlamaConfig(vocab_size=257, num_hidden_layers=1, **sizes)
+hf.LlamaForCausalLM(config).save_pretrained("float")
+mount("--bind", "volume", "second/data")
+for _ in range(2):
+    command("quantize float -o second --bits 4 --target gguf --force", 0)
+command("quantize float -o small --bits 4 --force", 2)
+pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "ab"]
+vocabulary = {piece: index for index, piece in enumerate(pieces)}
+roles = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "!")
+hf.GPT2Tokenizer(vocabulary, [("a", "b")], **roles).save_pretrained("second")
+command("export second --target gguf -o small/model.gguf", 2)
+assert [path.read_text() for path in file.parent.iterdir()] == ["old"]
 """
 
 
@@ -262,6 +284,7 @@ def test_real_mounts_a_read_only_folder_and_a_full_disk(interrupted, tmp_path):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("no mount namespaces here")
     fill(tmp_path, {"volume/file": "keep", "out/data/.keep": "", "out/weights": "", "small/x": ""})
+    (tmp_path / "second" / "data").mkdir(parents=True)
     subprocess.run(["unshare", "-rm", sys.executable, "-c", MOUNTS, tmp_path], check=True)
     assert contents(tmp_path / "volume") == {"file": "keep"}
     left = contents(tmp_path / "out")
