@@ -34,7 +34,7 @@ def quantize_file(
 
     keywords = vars(settings) | {name: options[name] for name in _FILE_OPTIONS}
     for name in options.keys() - {"model", "output", *keywords}:
-        if options[name] is not None and options[name] is not False:
+        if options[name] not in (None, ()) and options[name] is not False:
             raise InputError(f"{option(name)} needs a model, and {source} holds only tensors")
     with launched_group() as group:
         speaking = group is None or group.rank() == 0
