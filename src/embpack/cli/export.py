@@ -53,7 +53,7 @@ def _open(name: str, target: str) -> tuple[Any, Any]:
 def export(
     model: Annotated[str, typer.Argument(metavar="DIR", help="What `embpack quantize` wrote.")],
     target: Annotated[
-        str, typer.Option(metavar="NAME", help="onnx, qnn, executorch, circle, gguf or acc.")
+        str, typer.Option(metavar="NAME", help="onnx, qnn, executorch, circle, gguf, mlx or acc.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="PATH", help="What to write.")],
     task: Annotated[

@@ -123,7 +123,10 @@ def quantize(
     ] = None,
     target: Annotated[
         str | None,
-        _option("NAME", "Keep to what onnx, qnn, executorch, circle, gguf, acc or fbgemm takes."),
+        _option(
+            "NAME",
+            "Keep to the formats of onnx, qnn, executorch, circle, gguf, mlx, acc or fbgemm.",
+        ),
     ] = None,
     calibration: Annotated[
         Path | None,

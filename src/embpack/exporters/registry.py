@@ -76,7 +76,7 @@ EXPORTERS = {
         options=("dynamic_shapes", "max_seq_len"), suffix=".circle", tasks=ONE_GRAPH_TASKS
     ),
     "gguf": Exporter(options=("into", "all_tensors"), suffix=".gguf", tasks=(GENERATION, VECTORS)),
-    "mlx": Exporter(options=(), folder=True, folder_tasks=(GENERATION,)),
+    "mlx": Exporter(options=(), folder=True, folder_tasks=(GENERATION,), evaluated=True),
     "acc": Exporter(options=("dynamic_shapes",), folder=True),
 }
 

@@ -80,6 +80,20 @@ def test_llama_cpp_gives_the_packed_models_ids_and_logits(tmp_path, tiny, tokeni
     assert 0 <= weights + room - exported.size < 4096
 
 
+def test_gemma_with_an_image_encoder_gives_its_text_model(tmp_path, tiny, tokenizers):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=tiny("gemma3_text", **GEMMA).config,
+        vision_config=vision | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+        initializer_range=0.1,
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    exported = export(tiny.pack(model, bits=8, target="gguf"), tokenizers["pieces"], tmp_path)
+    assert passed(exported), exported.checks
+    assert "only text" in exported.notes[0]
+
+
 def test_llama_cpp_runs_every_type(tmp_path, tiny, tokenizers):
     model = tiny("llama", hidden_size=256, intermediate_size=256, initializer_range=0.05)
     names = [name for name, _ in model.named_modules() if name.endswith("_proj")]

@@ -22,6 +22,8 @@ from embpack.model.runners import (
 RUNNERS: dict[str, str] = {
     "onnx": "embpack.evaluation.runners.onnx:open_onnx",
     "executorch": "embpack.evaluation.runners.executorch:open_program",
+    "gguf": "embpack.evaluation.runners.gguf:open_gguf",
+    "mlx": "embpack.evaluation.runners.mlx:open_mlx",
 }
 
 

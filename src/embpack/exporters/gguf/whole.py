@@ -127,6 +127,8 @@ def metadata(job: ExportJob) -> tuple[Family, Keys]:
         "pooling_type": None if job.kind == "causal" else _pooling(job.packed),
     }
     keys |= family.keys(config) | vocabulary_keys(job.tokenizer, network)
+    if config is not network.config:  # Gemma with an image encoder ignores this setting
+        keys["final_logit_softcapping"] = None
     return family, {key: value for key, value in keys.items() if value is not None}
 
 
