@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import embpack
 from embpack.evaluation.runners.files import open_exported
@@ -102,6 +104,29 @@ def test_stories260k_tells_its_story_at_16a4w(data_dir, tmp_path):
         logits = torch.cat([logits, runner.feed(torch.tensor(ids[-1:]))])
     assert "Once upon a time, there was a little" in tokenizer.decode(ids)
     assert decibels(StepRunner(runtime.cpu_session(path)).feed(torch.tensor(ids)), logits) > 35
+
+
+class Sink(LlamaDecoderLayer):
+    """As in trained models, it gives the first token alone huge activations."""
+
+    def forward(self, states, position_ids, **others):
+        states = super().forward(states, position_ids=position_ids, **others)
+        gain = torch.where(position_ids == 0, 60.0, 1.0)[..., None]
+        return states + self.mlp(self.post_attention_layernorm(states) * gain)
+
+
+def test_a_huge_first_token_leaves_the_others_their_precision(tmp_path):
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 64}
+    model = LlamaForCausalLM(LlamaConfig(**shape, num_hidden_layers=2, initializer_range=0.2))
+    model.model.layers[0].__class__ = Sink
+    embpack.quantize_model(model.eval(), recipe="w8", overrides={"*": {"method": "minmax"}})
+    path = embpack.export(
+        model, None, tmp_path / "m.onnx", target="qnn", max_seq_len=8, check=False
+    )
+    ids = torch.randint(64, (8,))
+    expected, found = model(ids[None]).logits[0].detach(), open_exported(path).runner.feed(ids)
+    assert decibels(expected[0], found[0]) > 32
+    assert decibels(expected[1:], found[1:]) > 32
 
 
 def test_an_encoder_pools_only_its_tokens(random_model, word_tokenizer, tmp_path):

@@ -35,10 +35,14 @@ class RangeTracer(Interpreter):
             elif not self.positional.isdisjoint(node.all_input_nodes):
                 self.positional.add(node)
         self.ranges: dict[Node, tuple[float, float]] = {}
+        self.first: dict[Node, list[tuple[float, float]]] = {}  # in each call at position 0
+        self.later: dict[Node, tuple[float, float]] = {}  # over the other calls
         self.masked: set[Node] = set()
+        self._is_first = False
 
     @torch.no_grad()
     def __call__(self, *inputs: Any) -> Any:
+        self._is_first = self.position is not None and int(inputs[1]) == 0
         return self.run(*inputs, enable_io_processing=False)
 
     def run_node(self, n: Node) -> Any:
@@ -54,8 +58,11 @@ class RangeTracer(Interpreter):
             least = float(value.masked_fill(value < MASKED_BELOW, most).min()) - MASK_GAP
         if not math.isfinite(most - least):
             raise InputError(f"calibration gave NaN or infinity in {node.name}")
-        seen = self.ranges.get(node, (0.0, 0.0))
-        self.ranges[node] = min(seen[0], least), max(seen[1], most)
+        if self._is_first:
+            self.first.setdefault(node, []).append((least, most))
+        for ranges in [self.ranges] if self._is_first else [self.ranges, self.later]:
+            seen = ranges.get(node, (0.0, 0.0))
+            ranges[node] = min(seen[0], least), max(seen[1], most)
 
     @torch.no_grad()
     def fixed_values(self) -> dict[Node, Any]:

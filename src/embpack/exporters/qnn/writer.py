@@ -12,6 +12,7 @@ from embpack.exporters.graph import find_tables, require_tables
 from embpack.exporters.job import ExportJob
 from embpack.exporters.onnx.saving import save
 from embpack.exporters.qnn import runtime
+from embpack.exporters.qnn.first_token import FirstToken
 from embpack.exporters.qnn.interfaces import PaddedEncoder, StepLM
 from embpack.exporters.qnn.observing import RangeTracer
 from embpack.exporters.qnn.operators import RULES, require_translatable
@@ -66,6 +67,8 @@ def _translate_text_model(job: ExportJob) -> Any:
     tracer, tables = _observed(model, model.example(), length)
     tracer(*model.example())
     model.calibrate(tracer, job.calibration)
+    if job.kind == "causal":
+        FirstToken(tracer).shrink()
     return Translation(tracer, tables).run(RULES, model.input_names, model.output_names)
 
 
