@@ -80,6 +80,10 @@ def test_schema_of():
     assert [argument.name for argument in arguments] == ["input", "weight", "bias"]
 
 
+def test_has_native_bfloat16():
+    assert ours.has_native_bfloat16() in (True, False)
+
+
 def test_offset_in_archive(tmp_path):
     torch.save(torch.tensor(list(b"embpack"), dtype=torch.uint8), file := tmp_path / "file")
     outline = torch.load(file, map_location="meta", weights_only=True)

@@ -66,6 +66,10 @@ def schema_of(operator: Any) -> torch.FunctionSchema:
     return operator._schema
 
 
+def has_native_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def offset_in_archive(tensor: Tensor) -> int | None:
     """Where the storage of a tensor that `torch.load` put on the meta device lies in its file."""
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)

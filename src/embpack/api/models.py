@@ -15,7 +15,7 @@ from embpack.model.budget.planning import SizePlanner
 from embpack.model.budget.spending import Budget
 from embpack.model.overrides import WEIGHT, Matcher
 from embpack.model.planning import Planner
-from embpack.model.request import DEFAULT_FIT_TOKENS, Globs, Importance, Overrides
+from embpack.model.request import DEFAULT_FIT_TOKENS, Globs, Importance, Overrides, as_globs
 from embpack.nn import module_kind
 from embpack.nn.swap import packed_tables, unpack_tables
 from embpack.progress import Lines, listening
@@ -133,8 +133,7 @@ def dequantize(model: M, *, only: Globs = None) -> M:
     tables = packed_tables(model)
     if only is not None:
         matcher = Matcher(model, lambda module: [WEIGHT] if module_kind(module) else [], id)
-        globs = [only] if isinstance(only, str) else only
-        chosen = {module for glob in globs for module in matcher.modules(glob)}
+        chosen = {module for glob in as_globs("only", only) for module in matcher.modules(glob)}
         tables = {n: t for n, t in tables.items() if chosen & set(map(model.get_submodule, n))}
     unpack_tables(model, tables, trainable=not has_adapter(model))
     kind_of(model).adopt_tables()

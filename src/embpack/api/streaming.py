@@ -1,22 +1,21 @@
 """`quantize_file`: tables that are larger than memory, or than one machine."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from embpack.distributed.group import RankTeam
+from embpack.errors import InputTypeError
 from embpack.model.report import Report
+from embpack.model.request import as_globs
 from embpack.progress import Counts, listening
 from embpack.quantizers.settings import Settings
 from embpack.streaming import FileQuantization, stream_tables
 from embpack.streaming.journal import Progress, Team
 from embpack.texts import FilePath
-
-
-def _globs(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given or ())
 
 
 def quantize_file(
@@ -50,12 +49,14 @@ def quantize_file(
         progress: Called with a pass's name, the bytes that it has read, and those that it will.
         settings: Those of `quantize`, such as bits, budget or prune.
     """
+    for key in settings.keys() - {field.name for field in fields(Settings)}:
+        raise InputTypeError(f"there is no setting {key!r}")
     request = FileQuantization(
         source=Path(source),
         output=Path(output),
         settings=Settings(**settings),
-        only=_globs(only),
-        skip=_globs(skip),
+        only=as_globs("only", only),
+        skip=as_globs("skip", skip),
         importance=None if importance is None else Path(importance),
         force=force,
     )

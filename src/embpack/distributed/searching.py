@@ -21,7 +21,7 @@ Exchange = Callable[[Tensor, list[int], list[int]], Tensor]
 _ANY_ROW, _IDS, _MASK, _MASKS = range(4)
 
 
-class Request(NamedTuple):
+class Queries(NamedTuple):
     queries: Tensor
     k: int
     metric: str = "dot"
@@ -36,7 +36,7 @@ class Request(NamedTuple):
         k: int,
         metric: str,
         allowed: Tensor | Sequence[int] | None,
-    ) -> "Request":
+    ) -> "Queries":
         k, allowed = search_arguments(x, k, allowed)
         check_search(shape, local.data, x, k, metric, allowed)
         if allowed is not None and allowed.dtype != torch.bool:
@@ -44,7 +44,7 @@ class Request(NamedTuple):
         return cls(checked_queries(x), k, metric, allowed)
 
     @classmethod
-    def nothing(cls, local: Table) -> "Request":
+    def nothing(cls, local: Table) -> "Queries":
         return cls(local.data.new_empty(0, local.width, dtype=torch.float32), 0)
 
     def allowed_in(self, start: int, stop: int) -> tuple[int, Tensor]:
@@ -71,7 +71,7 @@ def _serve(
 
 
 def search_together(
-    local: Table, bounds: Tensor, exchange: Exchange, request: Request
+    local: Table, bounds: Tensor, exchange: Exchange, request: Queries
 ) -> tuple[Tensor, Tensor]:
     """`bounds` holds each rank's first row, and then the number of rows."""
     count, k, ranks = len(request.queries), request.k, len(bounds) - 1

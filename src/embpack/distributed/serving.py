@@ -13,10 +13,11 @@ from torch import Tensor
 from embpack import storage
 from embpack.distributed.group import reaching_peers
 from embpack.distributed.rows import from_records, slice_rows, to_records
-from embpack.distributed.searching import Request, search_together
+from embpack.distributed.searching import Queries, search_together
 from embpack.errors import InputError, InputTypeError, OutOfRangeError
 from embpack.formats import TIER_BITS, dtype_name
 from embpack.tables import AdaptiveTable, Table
+from embpack.tables.base import checked_padding
 from embpack.texts import FilePath
 
 _ADVICE = "Start the group again; the stored table is unharmed"
@@ -101,21 +102,18 @@ class ShardedTable:
         """As `Table.topk`. Every rank searches its own rows, and this one merges their best."""
         search = partial(search_together, self.local, self._bounds, self._exchange)
         try:
-            request = Request.checked(self.local, self.shape, x, k, metric, allowed)
+            request = Queries.checked(self.local, self.shape, x, k, metric, allowed)
         except (TypeError, ValueError, IndexError):
-            search(Request.nothing(self.local))  # the other ranks still need this one's rows
+            search(Queries.nothing(self.local))  # the other ranks still need this one's rows
             raise
         scores, ids = search(request)
         ids = ids.view(*x.shape[:-1], request.k)
         return scores.view_as(ids), ids
 
     def _padding_place(self, padding_idx: int | None, fetched: Tensor) -> int | None:
-        if padding_idx is None:
+        if (row := checked_padding(padding_idx, self.shape[0])) is None:
             return None
-        rows = self.shape[0]
-        if not -rows <= padding_idx < rows:
-            raise InputError(f"padding_idx {padding_idx} is out of range for {rows} rows")
-        places = (fetched == padding_idx % rows).nonzero()
+        places = (fetched == row).nonzero()
         return int(places[0]) if len(places) else None
 
     def _fetch(self, ids: Tensor) -> tuple[Table, Tensor, Tensor]:

@@ -180,7 +180,7 @@ TARGETS = {target.name: target for target in _TARGETS}
 
 
 def get_target(name: str) -> Target:
-    if name not in TARGETS:
+    if str(name) not in TARGETS:
         raise InputError(f"target must be one of {', '.join(TARGETS)}, got {name!r}")
     return TARGETS[name]
 

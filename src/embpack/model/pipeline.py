@@ -23,6 +23,7 @@ from embpack.model.request import Request
 from embpack.model.running import running
 from embpack.nn.swap import swap_tables
 from embpack.tables import Table
+from embpack.torch_internals import own_parameters
 
 FOR_TABLES = Sampling(count=160, length=80)
 FOR_SMALL_TABLES = Sampling(count=64, length=32)  # a small vocabulary has little to estimate
@@ -89,7 +90,7 @@ class Quantization:
     def _placed(self) -> AbstractContextManager[None]:
         if self.request.device is None:
             return nullcontext()
-        layers = [w.modules[0]._parameters["weight"] for w in self.weights if not w.looked_up]
+        layers = [own_parameters(w.modules[0])["weight"] for w in self.weights if not w.looked_up]
         return on_device(self.model, self.request.device, layers)
 
     @contextmanager

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from embpack.errors import InputError, option
+from embpack.torch_internals import has_native_bfloat16
 
 # A model with more weights is not worth a float32 copy: its products are widened one at a time.
 MOST_WIDENED = 1 << 28
@@ -57,7 +58,7 @@ class BorrowedProducts(TorchFunctionMode):
 
 
 def multiplies_slowly(model: nn.Module) -> bool:
-    native = torch.cpu._is_avx512_bf16_supported()
+    native = has_native_bfloat16()
     slow = (torch.float16,) if native else (torch.float16, torch.bfloat16)
     return any(weight.is_cpu and weight.dtype in slow for weight in model.parameters())
 

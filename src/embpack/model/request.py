@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from embpack.errors import InputError, InputTypeError, option
+from embpack.errors import InputError, InputTypeError, option, refusing
 from embpack.formats.packed import check_count
 from embpack.model.budget.size import Size
 from embpack.model.placing import checked_device
@@ -53,8 +53,7 @@ class Request:
                 f"overrides maps globs to settings or None, got {self.overrides!r}"
             )
         for name in ("only", "skip"):
-            if isinstance(getattr(self, name), str):
-                object.__setattr__(self, name, (getattr(self, name),))
+            object.__setattr__(self, name, as_globs(name, getattr(self, name)))
 
     @property
     def is_whole(self) -> bool:
@@ -68,7 +67,14 @@ class Request:
         for key in keywords.keys() - {*SETTINGS, *(each.name for each in fields(cls))}:
             raise InputTypeError(f"there is no setting {key!r}")
         settings = {key: given.pop(key) for key in SETTINGS if key in given}
-        if "tiers" in settings:
-            settings["tiers"] = tuple(settings["tiers"])
         given["even_codes"] = settings.get("codes") == "even"
         return cls(settings=Settings(**settings), **given)
+
+
+def as_globs(keyword: str, given: Globs) -> tuple[str, ...]:
+    """One glob, several or none."""
+    with refusing(f"{keyword} must be a glob or a list of them"):
+        globs = () if given is None else (given,) if isinstance(given, str) else tuple(given)
+    if not all(isinstance(glob, str) for glob in globs):
+        raise InputTypeError(f"a module-name glob is a string, got {given!r}")
+    return globs

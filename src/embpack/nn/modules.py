@@ -8,6 +8,7 @@ from embpack.kernels.arguments import MODES
 from embpack.nn.activations import ActivationQuantizer
 from embpack.nn.base import BUFFER, QuantizedModule
 from embpack.tables import Table
+from embpack.tables.base import checked_padding
 from embpack.torch_internals import own_parameters
 
 
@@ -15,12 +16,10 @@ def _start_lookup(module: QuantizedModule, table: Table, padding_idx: int | None
     """The float modules' own constructors would allocate a float table."""
     nn.Module.__init__(module)
     module._hold(table)
-    if padding_idx is not None and not -table.rows <= padding_idx < table.rows:
-        raise InputError(f"padding_idx {padding_idx} is out of range for {table.rows} rows")
     vars(module).update(
         num_embeddings=table.rows,
         embedding_dim=table.width,
-        padding_idx=None if padding_idx is None else padding_idx % table.rows,
+        padding_idx=checked_padding(padding_idx, table.rows),
         max_norm=None,
         norm_type=2.0,
         scale_grad_by_freq=False,

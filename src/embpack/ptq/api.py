@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from embpack.errors import InputError
+from embpack.errors import InputError, InputTypeError
 from embpack.integrations.kinds import kind_of
 from embpack.model import Request
 from embpack.model.fitting import FITTING
@@ -22,6 +22,8 @@ Progress = Callable[[int, int], None]  # weights fitted, of how many
 
 
 def session_of(model: nn.Module) -> Session:
+    if not isinstance(model, nn.Module):
+        raise InputTypeError(f"expected a prepared model, got {type(model).__name__}")
     if SESSION_ATTRIBUTE not in vars(model):
         done = "is converted already" if recipe_of(model) else "is not prepared: call prepare first"
         raise InputError(f"this {type(model).__name__} {done}")

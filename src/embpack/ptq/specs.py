@@ -102,6 +102,6 @@ RECIPES = {
 def get_recipe(recipe: str | Recipe) -> Recipe:
     if isinstance(recipe, Recipe):
         return recipe
-    if recipe not in RECIPES:
+    if str(recipe) not in RECIPES:
         raise InputError(f"the recipe must be one of {', '.join(RECIPES)}, got {recipe!r}")
     return RECIPES[recipe]

@@ -104,7 +104,7 @@ def quantize(
         scale_dtype=scale_dtype,
         method=method,
         budget=budget,
-        tiers=None if tiers is None else tuple(tiers),
+        tiers=tiers,
         codes=codes,
         prune=prune,
         target=target,

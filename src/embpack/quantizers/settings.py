@@ -1,5 +1,6 @@
 """What the user asked for, checked once, and the format that follows from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from numbers import Real
@@ -7,7 +8,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 import torch
 
-from embpack.errors import InputError, option
+from embpack.errors import InputError, option, refusing
 from embpack.formats import CODES, GRIDS, SCALE_DTYPES, TIER_BITS, Codes, Format, Grid, GroupSize
 from embpack.formats.ggml import BLOCK, GGML_GRIDS, GGML_TYPES
 from embpack.formats.targets import get_target
@@ -39,7 +40,7 @@ class Settings:
     scale_dtype: torch.dtype | None = None
     method: Method | None = None
     budget: float | None = None
-    tiers: tuple[int, ...] | None = None
+    tiers: Sequence[int] | None = None
     codes: Codes = "even"
     prune: bool = False
     target: str | None = None
@@ -48,6 +49,9 @@ class Settings:
     def __post_init__(self) -> None:
         if isinstance(self.scale_dtype, str) and self.scale_dtype in SCALE_DTYPES:
             object.__setattr__(self, "scale_dtype", SCALE_DTYPES[self.scale_dtype])
+        if self.tiers is not None:
+            with refusing("tiers must be a list of bit widths"):
+                object.__setattr__(self, "tiers", tuple(self.tiers))
         if self.bits is not None and self.bits not in BITS:
             raise InputError(
                 f"bits must be 2, 3, 4, 5, 6 or 8, got {self.bits!r}; budget= takes any size"

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from embpack.errors import InputError, InputTypeError, OutOfRangeError
+from embpack.errors import InputError, InputTypeError, OutOfRangeError, refusing
 from embpack.formats import Format, dtype_name
 from embpack.formats.packing import unpack_scales
 from embpack.kernels.lengths import rewriting_rows
@@ -60,7 +60,8 @@ def update(
 
 
 def _checked_ids(given: Tensor | Sequence[int], count: int) -> Tensor:
-    ids = torch.as_tensor(given)
+    with refusing("ids must be whole numbers", RuntimeError):
+        ids = torch.as_tensor(given)
     if ids.dim() != 1:
         raise InputError(f"ids must be 1-D, got shape {list(ids.shape)}")
     if len(ids) and ids.dtype not in (torch.int64, torch.int32):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from embpack.errors import InputError, naming
 from embpack.storage.sniffing import TORCH_ARCHIVE, describe_file
-from embpack.streaming.stored import Tile
+from embpack.streaming.stored import Patch
 from embpack.torch_internals import offset_in_archive
 
 _LLAMA_TABLE = b"tok_embeddings.weight"
@@ -38,10 +38,10 @@ def stores_every_value(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and tensor.untyped_storage().nbytes() >= tensor.nbytes
 
 
-def tile_of(outline: Tensor, path: Path, archive_start: int = 0) -> Tile:
+def patch_of(outline: Tensor, path: Path, archive_start: int = 0) -> Patch:
     """Where the values of a matrix or a vector that was loaded onto the meta device lie."""
     inner: Any = offset_in_archive(outline)
-    return Tile(
+    return Patch(
         path=path,
         start=archive_start + inner + outline.storage_offset() * outline.dtype.itemsize,
         rows=range(len(outline)),

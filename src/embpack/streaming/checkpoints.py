@@ -16,8 +16,8 @@ import torch
 
 from embpack.errors import InputError, InputTypeError
 from embpack.storage.header import parse_header
-from embpack.streaming.archives import load_archive, tile_of
-from embpack.streaming.stored import StoredTensor, Tile, in_one_piece
+from embpack.streaming.archives import load_archive, patch_of
+from embpack.streaming.stored import Patch, StoredTensor, in_one_piece
 
 METADATA_NAME = ".metadata"
 MAX_METADATA_BYTES = 1 << 28
@@ -137,29 +137,29 @@ class Checkpoint:
 
     def open(self, name: str) -> StoredTensor:
         shape, dtype = self.listing[name]
-        tiles: dict[tuple[range, range], Tile] = {}
+        patches: dict[tuple[range, range], Patch] = {}
         for corner, size, place in self._shards[name]:
             if not len(corner) == len(size) == len(shape):
                 raise InputError(f"{self.folder}: a shard of {name} has the wrong shape")
-            tile = self._locate(name, corner, size, place)
+            patch = self._locate(name, corner, size, place)
             row, column = (*corner, 0)[:2]
-            rows, columns = range(row, row + size[0]), range(column, column + len(tile.columns))
-            tile = replace(tile, rows=rows, columns=columns)
-            first = tiles.setdefault((rows, columns), tile)
+            rows, columns = range(row, row + size[0]), range(column, column + len(patch.columns))
+            patch = replace(patch, rows=rows, columns=columns)
+            first = patches.setdefault((rows, columns), patch)
             # Ranks that save without collectives each write what they all hold.
-            if first is not tile and not _are_copies(first, tile, shape, dtype):
+            if first is not patch and not _are_copies(first, patch, shape, dtype):
                 raise InputError(
                     f"{self.folder}: the shards of {name} overlap or leave gaps: {first.path.name} "
-                    f"and {tile.path.name} both hold its row {row}"
+                    f"and {patch.path.name} both hold its row {row}"
                 )
-        stored = StoredTensor(shape=shape, dtype=dtype, tiles=tuple(tiles.values()))
+        stored = StoredTensor(shape=shape, dtype=dtype, patches=tuple(patches.values()))
         if not _covered_once(stored):
             raise InputError(f"{self.folder}: the shards of {name} overlap or leave gaps")
         return stored
 
     def _locate(
         self, name: str, corner: torch.Size, size: torch.Size, place: dict[str, Any]
-    ) -> Tile:
+    ) -> Patch:
         """Where a shard's values lie."""
         file_name = Path(str(place.get("relative_path")))
         if file_name.is_absolute() or ".." in file_name.parts:
@@ -175,24 +175,26 @@ class Checkpoint:
                 if window.read(4) == b"PK\3\4":
                     window.seek(0)
                     shard = load_archive(window, map_location="meta")
-                    found, tile = (shard.shape, shard.dtype), tile_of(shard, path, window.start)
+                    found, patch = (shard.shape, shard.dtype), patch_of(shard, path, window.start)
                 else:  # serialization_format=SAFETENSORS: the file's tensors all lie in one
                     header = parse_header(path, window.start)
                     entry, saved = header.entries[name], json.loads(header.metadata[SHARDING_KEY])
                     is_this_shard = tuple(saved[name]["saved_offsets"]) == corner
                     found = (entry.shape, entry.dtype if is_this_shard else None)
-                    tile = in_one_piece(path, entry.start, entry.shape, entry.dtype).tiles[0]
+                    patch = in_one_piece(path, entry.start, entry.shape, entry.dtype).patches[0]
             except Exception as error:  # as above
                 raise InputError(
                     f"{path}: a shard of {name} is truncated or damaged ({type(error).__name__})"
                 ) from None
         if found != (size, self.listing[name][1]):
             raise InputError(f"{path}: a shard of {name} disagrees with {METADATA_NAME}")
-        return tile
+        return patch
 
 
-def _are_copies(first: Tile, second: Tile, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
-    both = StoredTensor(shape=shape, dtype=dtype, tiles=(first, second))  # checks the files' sizes
+def _are_copies(first: Patch, second: Patch, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    both = StoredTensor(
+        shape=shape, dtype=dtype, patches=(first, second)
+    )  # checks the files' sizes
     return first.path != second.path and all(
         torch.equal(first.view(rows, dtype), second.view(rows, dtype))
         for rows in both.chunks(first.rows)
@@ -200,13 +202,13 @@ def _are_copies(first: Tile, second: Tile, shape: tuple[int, ...], dtype: torch.
 
 
 def _covered_once(stored: StoredTensor) -> bool:
-    """Whether, in every band of rows between two edges, the tiles lie side by side and fill it."""
+    """Whether, in every band of rows between two edges, the patches lie side by side and fill it."""
     edges = {0, stored.rows}
-    edges.update(edge for tile in stored.tiles for edge in (tile.rows.start, tile.rows.stop))
+    edges.update(edge for patch in stored.patches for edge in (patch.rows.start, patch.rows.stop))
     if (min(edges), max(edges)) != (0, stored.rows):
         return False
     for top, _ in pairwise(sorted(edges)):
-        band = sorted((t.columns.start, t.columns.stop) for t in stored.tiles if top in t.rows)
+        band = sorted((t.columns.start, t.columns.stop) for t in stored.patches if top in t.rows)
         if [start for start, _ in band] + [stored.width] != [0] + [stop for _, stop in band]:
             return False
     return True

@@ -83,7 +83,7 @@ def stream_tables(request: FileQuantization, team: Team) -> Report:
 
 
 def _files_of(tensors: Iterable[StoredTensor]) -> list[Path]:
-    return sorted({tile.path.resolve() for tensor in tensors for tile in tensor.tiles})
+    return sorted({patch.path.resolve() for tensor in tensors for patch in tensor.patches})
 
 
 def _describe(

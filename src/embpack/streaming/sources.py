@@ -15,7 +15,7 @@ from embpack.formats import dtype_name
 from embpack.model.finding import LEAST_WEIGHTS
 from embpack.storage.manifest import SINGLE_TABLE
 from embpack.storage.sniffing import TORCH_ARCHIVE, describe_file, is_safetensors
-from embpack.streaming.archives import is_state_dict, read_outlines, tile_of
+from embpack.streaming.archives import is_state_dict, patch_of, read_outlines
 from embpack.streaming.checkpoints import METADATA_NAME, SHARDING_KEY, Checkpoint, metadata_files
 from embpack.streaming.stored import StoredTensor, in_one_piece
 
@@ -76,7 +76,7 @@ def _open_state_dict(path: Path) -> Source:
 
     def open_tensor(name: str) -> StoredTensor:
         shape, dtype = listing[name]
-        return StoredTensor(shape=shape, dtype=dtype, tiles=(tile_of(outlines[name], path),))
+        return StoredTensor(shape=shape, dtype=dtype, patches=(patch_of(outlines[name], path),))
 
     return Source(path, listing, open_tensor, unnamed=list(found) == [""])
 

@@ -15,7 +15,7 @@ _CHUNK_VALUES = 1 << 20  # small enough that a chunk and its copies stay in the 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tile:
+class Patch:
     """A rectangle of a matrix, and where its values lie."""
 
     path: Path
@@ -43,18 +43,18 @@ class Tile:
 
 @dataclass(frozen=True, kw_only=True)
 class StoredTensor:
-    """A matrix, or a vector taken as one column. A sharded checkpoint gives it many tiles."""
+    """A matrix, or a vector taken as one column. A sharded checkpoint gives it many patches."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    tiles: tuple[Tile, ...]
+    patches: tuple[Patch, ...]
 
     def __post_init__(self) -> None:
-        for tile in self.tiles:
-            end = tile.start + tile.extent(len(tile.rows)) * self.dtype.itemsize
-            if end > (size := tile.path.stat().st_size):
+        for patch in self.patches:
+            end = patch.start + patch.extent(len(patch.rows)) * self.dtype.itemsize
+            if end > (size := patch.path.stat().st_size):
                 raise InputError(
-                    f"{tile.path} is truncated: it has {size:,} bytes, and a tensor of shape "
+                    f"{patch.path} is truncated: it has {size:,} bytes, and a tensor of shape "
                     f"{list(self.shape)} ends at byte {end:,}"
                 )
 
@@ -69,16 +69,16 @@ class StoredTensor:
     def read(self, rows: range) -> Tensor:
         """`[len(rows), width]`, in the stored type. The result may be a read-only mapping."""
         pieces = [
-            (tile, shared)
-            for tile in self.tiles
-            if (shared := range(max(rows.start, tile.rows.start), min(rows.stop, tile.rows.stop)))
+            (patch, shared)
+            for patch in self.patches
+            if (shared := range(max(rows.start, patch.rows.start), min(rows.stop, patch.rows.stop)))
         ]
         if len(pieces) == 1:
             return pieces[0][0].view(rows, self.dtype)
         out = torch.empty(len(rows), self.width, dtype=self.dtype)
-        for tile, shared in pieces:
+        for patch, shared in pieces:
             target = out[shared.start - rows.start : shared.stop - rows.start]
-            target[:, tile.columns.start : tile.columns.stop] = tile.view(shared, self.dtype)
+            target[:, patch.columns.start : patch.columns.stop] = patch.view(shared, self.dtype)
         return out
 
     def chunks(self, rows: range) -> Iterator[range]:
@@ -95,5 +95,5 @@ def in_one_piece(
 ) -> StoredTensor:
     rows, width = shape[0], shape[1] if len(shape) == 2 else 1
     strides = (1, rows) if by_column else (width, 1)
-    tile = Tile(path=path, start=start, rows=range(rows), columns=range(width), strides=strides)
-    return StoredTensor(shape=shape, dtype=dtype, tiles=(tile,))
+    patch = Patch(path=path, start=start, rows=range(rows), columns=range(width), strides=strides)
+    return StoredTensor(shape=shape, dtype=dtype, patches=(patch,))

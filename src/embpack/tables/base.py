@@ -13,9 +13,20 @@ from embpack.errors import InputError, InputTypeError
 from embpack.formats import AnyFormat
 
 
-def _require_tensor(name: str, value: object) -> None:
+def require_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor | torch.fx.Proxy):
         raise InputTypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def checked_padding(padding_idx: int | None, rows: int) -> int | None:
+    """The row, which may have been counted from the end."""
+    if padding_idx is None:
+        return None
+    if not hasattr(padding_idx, "__index__"):
+        raise InputTypeError(f"padding_idx must be a whole number, got {padding_idx!r}")
+    if not -rows <= padding_idx < rows:
+        raise InputError(f"padding_idx {padding_idx} is out of range for {rows} rows")
+    return padding_idx % rows
 
 
 def _refuse_max_norm(max_norm: float | None) -> None:
@@ -36,7 +47,7 @@ def search_arguments(
     x: Tensor, k: int, allowed: Tensor | Sequence[int] | None
 ) -> tuple[int, Tensor | None]:
     """`k` and `allowed` as the kernels take them."""
-    _require_tensor("the query", x)
+    require_tensor("the query", x)
     if isinstance(k, bool) or not isinstance(k, int | Integral):
         raise InputTypeError(f"k must be a whole number, got {k!r}")
     if allowed is None or isinstance(allowed, Tensor):
@@ -64,7 +75,7 @@ class Table:
     """
 
     def __init__(self, data: Tensor, format: AnyFormat, *, dtype: torch.dtype = torch.float32):
-        _require_tensor("data", data)
+        require_tensor("data", data)
         self.rows = format.rows_of(data)
         self.width = format.width
         self.data = _fit_for_autograd(data.contiguous())
@@ -129,7 +140,9 @@ class Table:
 
         With `row_map`, an id reads row `row_map[id]`, and -1 there reads as zeros.
         """
-        _require_tensor("ids", ids)
+        require_tensor("ids", ids)
+        if row_map is not None:
+            require_tensor("row_map", row_map)
         _refuse_max_norm(max_norm)
         return kernels.lookup(self.data, self.spec, ids, row_map, dtype or self.dtype)
 
@@ -154,9 +167,12 @@ class Table:
         With `row_map`, an id reads row `row_map[id]`, and -1 there reads as a row of zeros, which
         counts towards a mean. `padding_idx` is an id, before any mapping, and does not count.
         """
-        _require_tensor("ids", ids)
+        require_tensor("ids", ids)
         _refuse_max_norm(max_norm)
-        weights = per_sample_weights
+        if (weights := per_sample_weights) is not None:
+            require_tensor("per_sample_weights", weights)
+        if row_map is not None:
+            require_tensor("row_map", row_map)
         if ids.dim() == 2 and offsets is None:
             if weights is not None and weights.shape != ids.shape:
                 raise InputError(
@@ -171,8 +187,8 @@ class Table:
                 f"a bag takes 1-D ids with offsets or 2-D ids without, got {ids.dim()}-D ids "
                 + ("without offsets" if offsets is None else "with offsets")
             )
-        _require_tensor("offsets", offsets)
-        padding = self._padding_id(padding_idx, row_map)
+        require_tensor("offsets", offsets)
+        padding = checked_padding(padding_idx, self.rows if row_map is None else row_map.shape[0])
         return kernels.bag(
             self.data,
             self.spec,
@@ -180,7 +196,7 @@ class Table:
             offsets,
             mode,
             weights,
-            padding,
+            -1 if padding is None else padding,
             include_last_offset,
             row_map,
             dtype or self.dtype,
@@ -188,7 +204,9 @@ class Table:
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """As `F.linear` with this table as the weight. The gradient reaches `x` and `bias`."""
-        _require_tensor("the input", x)
+        require_tensor("the input", x)
+        if bias is not None:
+            require_tensor("bias", bias)
         return kernels.linear(self.data, self.spec, x, bias)
 
     def topk(
@@ -211,14 +229,6 @@ class Table:
         """
         k, allowed = search_arguments(x, k, allowed)
         return kernels.topk(self.data, self.spec, x, k, metric, allowed)
-
-    def _padding_id(self, padding_idx: int | None, row_map: Tensor | None) -> int:
-        if padding_idx is None:
-            return -1
-        count = self.rows if row_map is None else row_map.shape[0]
-        if not -count <= padding_idx < count:
-            raise InputError(f"padding_idx {padding_idx} is out of range for {count} rows")
-        return padding_idx % count
 
     def __repr__(self) -> str:
         size = f"{self.bits_per_weight:.2f} bits a weight"

@@ -8,11 +8,11 @@ from torch import Tensor
 from embpack import kernels
 from embpack.errors import InputError, InputTypeError
 from embpack.kernels.arguments import MODES
-from embpack.tables.base import Table
+from embpack.tables.base import Table, require_tensor
 
 
 def _modes_in_order(names: list[str], mode: str | Mapping[str, str]) -> tuple[str, ...]:
-    modes = dict.fromkeys(names, mode) if isinstance(mode, str) else mode
+    modes = mode if isinstance(mode, Mapping) else dict.fromkeys(names, mode)
     if set(modes) != set(names):
         raise InputError(f"mode must name exactly the features {names}, got {list(modes)}")
     for name in names:
@@ -73,6 +73,8 @@ class TableCollection:
         if not (isinstance(ids, Tensor) and isinstance(offsets, Tensor)):
             kinds = f"{type(ids).__name__} and {type(offsets).__name__}"
             raise InputTypeError(f"ids and offsets must be tensors, got {kinds}")
+        if per_sample_weights is not None:
+            require_tensor("per_sample_weights", per_sample_weights)
         return kernels.many_bags(
             self._datas, self._specs, self.modes, ids, offsets, per_sample_weights, self.dtype
         )

@@ -7,7 +7,7 @@ from embpack.errors import InputError
 from embpack.formats import Format, dtype_name
 from embpack.formats.packing import Parts, pack_rows, unpack_rows
 from embpack.formats.targets import FUSED_RULES
-from embpack.tables.base import Table
+from embpack.tables.base import Table, require_tensor
 
 FUSED_SCALE_DTYPES = {bits: rule.scale_dtypes[0] for rule in FUSED_RULES for bits in rule.bits}
 
@@ -46,7 +46,8 @@ class PackedTable(Table):
 
 def from_fused(rows: Tensor, *, bits: int) -> PackedTable:
     """Wrap the result of PyTorch's `embedding_bag_{byte,4bit,2bit}_prepack`, with no copy."""
-    if bits not in FUSED_SCALE_DTYPES:
+    require_tensor("rows", rows)
+    if bits not in tuple(FUSED_SCALE_DTYPES):
         raise InputError(f"PyTorch's fused rows have 8, 4 or 2 bits, got bits={bits!r}")
     scale_dtype = FUSED_SCALE_DTYPES[bits]
     tail = 2 * scale_dtype.itemsize
