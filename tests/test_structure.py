@@ -11,8 +11,9 @@ import pytest
 grimp = pytest.importorskip("grimp")
 
 ROOT = Path(__file__).parents[1] / "src" / "embpack"
-TREES = {
-    path.relative_to(ROOT).as_posix(): ast.parse(path.read_bytes()) for path in ROOT.rglob("*.py")
+NODES = {
+    path.relative_to(ROOT).as_posix(): list(ast.walk(ast.parse(path.read_bytes())))
+    for path in ROOT.rglob("*.py")
 }
 # Where the private names of each library may stand. Subclasses of nn.Module use their own.
 PRIVILEGED = (
@@ -29,9 +30,9 @@ BUILT_IN = {"ValueError", "TypeError", "IndexError", "FileNotFoundError", "FileE
 
 
 def nodes(*kinds, but=()):
-    for file, tree in TREES.items():
+    for file, found in NODES.items():
         if not file.startswith(but):
-            for node in ast.walk(tree):
+            for node in found:
                 if isinstance(node, kinds):
                     yield f"{file}:{node.lineno}", node
 
@@ -47,7 +48,7 @@ def test_no_files_import_each_other_in_a_circle():
         if all("_core" in line["line_contents"] for line in lines):  # compiled, so grimp misses it
             graph.remove_import(importer=module, imported="embpack.kernels")
     needs = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
-    assert len(list(TopologicalSorter(needs).static_order())) == len(TREES)
+    assert len(list(TopologicalSorter(needs).static_order())) == len(NODES)
 
 
 def test_no_two_classes_have_one_name():

@@ -274,3 +274,18 @@ def test_a_plain_modules_bags_come_back_with_their_settings():
     expected = model(IDS)
     assert not isinstance(embpack.dequantize(model)[0], QuantizedModule)
     assert torch.equal(model(IDS), expected)
+
+
+@pytest.mark.parametrize("settings", [{"size": "32kB", "fast": True}, {"recipe": "w4"}])
+def test_a_mixture_of_experts_takes_an_adapter_and_comes_back(settings, tmp_path):
+    config = hf.MixtralConfig(**BODY, num_key_value_heads=1, num_local_experts=2)
+    model = hf.MixtralForCausalLM(config).eval()
+    shapes = {key: weight.shape for key, weight in model.named_parameters()}
+    embpack.quantize_model(model, **settings)
+    _, losses = train(model := adapted(model, lora()))
+    assert losses[-1] < losses[0]
+    expected = logits(model)
+    embpack.dequantize(model).merge_and_unload().save_pretrained(tmp_path)
+    loaded = hf.MixtralForCausalLM.from_pretrained(tmp_path)
+    assert {key: weight.shape for key, weight in loaded.named_parameters()} == shapes
+    assert_close(logits(loaded), expected)

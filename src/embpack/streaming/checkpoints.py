@@ -192,9 +192,7 @@ class Checkpoint:
 
 
 def _are_copies(first: Patch, second: Patch, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
-    both = StoredTensor(
-        shape=shape, dtype=dtype, patches=(first, second)
-    )  # checks the files' sizes
+    both = StoredTensor(shape=shape, dtype=dtype, patches=(first, second))  # checks the sizes
     return first.path != second.path and all(
         torch.equal(first.view(rows, dtype), second.view(rows, dtype))
         for rows in both.chunks(first.rows)
@@ -202,7 +200,7 @@ def _are_copies(first: Patch, second: Patch, shape: tuple[int, ...], dtype: torc
 
 
 def _covered_once(stored: StoredTensor) -> bool:
-    """Whether, in every band of rows between two edges, the patches lie side by side and fill it."""
+    """Whether, in each band of rows between two edges, the patches fill it side by side."""
     edges = {0, stored.rows}
     edges.update(edge for patch in stored.patches for edge in (patch.rows.start, patch.rows.stop))
     if (min(edges), max(edges)) != (0, stored.rows):

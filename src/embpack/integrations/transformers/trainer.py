@@ -8,14 +8,15 @@ from transformers.trainer import DEFAULT_CALLBACKS
 from transformers.trainer_callback import TrainerCallback
 
 from embpack.integrations.transformers.structure import has_adapter
-from embpack.nn.recipe_state import recipe_of
 from embpack.nn.swap import packed_tables
 
 
 class FrozenLayersWarning(TrainerCallback):
     def on_train_begin(self, *_: Any, model: nn.Module, **__: Any) -> None:
-        if recipe_of(model) and not has_adapter(model):
-            frozen = sum(table.rows * table.width for table in packed_tables(model).values())
+        tables = packed_tables(model)
+        linears = sum(isinstance(model.get_submodule(names[0]), nn.Linear) for names in tables)
+        if linears > 1 and not has_adapter(model):  # one may be the head
+            frozen = sum(table.rows * table.width for table in tables.values())
             trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
             warnings.warn(
                 f"only {trained:,} weights will train, since the {frozen:,} quantized ones are "
