@@ -67,6 +67,12 @@ arm:
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	+cmake --build build/aarch64
 
+# The tests of GGUF files run them in llama.cpp, and skip without it.
+.venv/.llama: | .venv/bin/python
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/llama -c conda-forge 'llama.cpp=9222=cpu*'
+	ln -sf $(CURDIR)/build/llama/bin/llama-* $(BIN)
+	touch $@
+
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
 
