@@ -21,13 +21,14 @@ from embpack.kernels.backends import backend_for
 from embpack.kernels.lengths import LEAST_LENGTH, chunk_rows, row_lengths
 
 _QUERIES_AT_ONCE = 128
-_SCORES_AT_ONCE, _DEVICE_SCORES_AT_ONCE = 1 << 20, 1 << 25
+_SCORES_AT_ONCE, _DEVICE_SCORES_AT_ONCE = 1 << 21, 1 << 25
 _SPARE_CANDIDATES = 22
 # The last candidate must trail the k-th by this many times the scan's typical error.
 _SAFE_MARGIN = 3.0
 # Decoding a row costs about as much as scanning this many.
 _DECODING_COST = 12
-_GROUP = 64
+# A group's rows lie `_LANES` apart, since torch takes maxima fastest down the columns of a tile.
+_GROUP, _LANES = 32, 128
 
 
 class _Best:
@@ -44,16 +45,17 @@ class _Best:
 
     def add_run(self, scores: Tensor, first: int) -> None:
         """A maximum is far cheaper than `topk`, so only groups that hold a contender are ranked."""
-        queries, rows = scores.shape
-        groups, count, device = rows // _GROUP, self.scores.shape[1], scores.device
-        if groups <= count:
+        rows, count, device = scores.shape[1], self.scores.shape[1], scores.device
+        whole = rows - rows % (_GROUP * _LANES)
+        if whole <= count * _GROUP:
             return self.add(scores, torch.arange(first, first + rows, device=device))
-        peaks = scores[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amax(1)
+        peaks = scores[:, :whole].unflatten(1, (-1, _GROUP, _LANES)).amax(2).flatten(1)
         contenders = min(count, int((peaks > self.scores[:, -1:]).sum(1).max()))
-        chosen = peaks.topk(contenders, sorted=False).indices
-        members = chosen[:, :, None] + torch.arange(0, groups * _GROUP, groups, device=device)
-        rest = torch.arange(groups * _GROUP, rows, device=device)
-        places = torch.cat([members.flatten(1), rest.expand(queries, -1)], 1)
+        groups = peaks.topk(contenders, sorted=False).indices[:, :, None]
+        starts = groups * _GROUP - groups % _LANES * (_GROUP - 1)
+        members = starts + torch.arange(0, _GROUP * _LANES, _LANES, device=device)
+        rest = torch.arange(whole, rows, device=device).expand(len(scores), -1)
+        places = torch.cat([members.flatten(1), rest], 1)
         self.add(scores.gather(1, places), places + first)
 
 
