@@ -17,14 +17,13 @@ from embpack.kernels.triton.tiles import Tile
 
 # One program holds a row while it transforms it.
 MAX_ADAPTIVE_WIDTH = 2**15
+# Triton drops assertions unless it debugs, and would then check every sum for overflow too.
+_OPTIONS = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": True}
 
 
 def _launch(program: Any, grid: tuple[int, ...], *values: Any, warps: int, stages: int = 1) -> None:
-    # Triton drops assertions unless it debugs, and would then check every sum for overflow too.
     with torch.cuda.device_of(values[0]):
-        program[grid](
-            *values, num_warps=warps, num_stages=stages, debug=True, sanitize_overflow=False
-        )
+        program[grid](*values, num_warps=warps, num_stages=stages, **_OPTIONS)
 
 
 def _needs_reference(layout: Layout) -> bool:

@@ -102,7 +102,7 @@ def _octet_bits(
     aligned: tl.constexpr = layout.alignment == 4 and not layout.adaptive
     if aligned and layout.bits % 4 == 0:
         words = addresses.to(tl.pointer_type(tl.uint32)) + (first + lanes) * (layout.bits // 4)
-        low = tl.load(words, live, 0) if layout.vector else _gather(words, live)
+        low = _gather(words, live)
         before, high = low, low
         if layout.bits == 8:
             high = _gather(words + 1, live & ((first + lanes) * 8 + 4 < layout.width))

@@ -31,7 +31,8 @@ class Constants:
 
 
 class _Fields(SimpleNamespace):
-    __hash__ = object.__hash__  # each launch hashes it, and `_fields_of` makes only one of a kind
+    # Each launch hashes it, and `_fields_of` makes only one of a kind.
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
 
 class Nested(tl.constexpr):
@@ -39,7 +40,7 @@ class Nested(tl.constexpr):
 
     def __init__(self, constants: _Fields):
         super().__init__(constants)
-        vars(self).update(vars(constants))
+        self.__dict__.update(vars(constants))
 
 
 @cache
@@ -58,7 +59,6 @@ class Layout(Constants):
     scale_size: int
     alignment: int  # 1, 2 or 4: divides the address of the data, and of each packed row
     bits: int = 8  # of an adaptive table, the most that a row may have
-    vector: bool = False
     # Packed tables
     group: int = 0
     grid: str = "centered"
