@@ -15,7 +15,7 @@ from embpack.model.heldout import HeldOut, held_rows
 _INPUT_CAP, _DRIFT_CAP = 2.0, 3.0
 _RIDGE = 0.03  # of the unit diagonal
 _TINY = 1e-30
-_CHUNK_ROWS = 1024
+_CHUNK_ROWS, _LEAST_PANEL = 1024, 192
 _MOST_CORRECTED = 1 << 27  # weights; a large vocabulary's head would need gigabytes
 _MOST_EIGH_WIDTH = 2048  # past this, an eigendecomposition takes longer than all the rest
 
@@ -66,10 +66,12 @@ class LayerInputs:
             self._tokens /= float(weights.square().mean())
         self._fitting = self._factors * ~self._held[:, None]
         width = seen[slice(0, 1)].shape[1]
-        self._moment = norms.new_zeros(width, width)
+        upper, step = norms.new_zeros(width, width), max(_LEAST_PANEL, -(-width // 6))
         for span in _spans(0, count):
             rows = seen[span].mul_(self._fitting[span])
-            self._moment.addmm_(rows.T, rows, alpha=1 / self._count)
+            for at in range(0, width, step):  # the moment is symmetric
+                upper[at : at + step, at:].addmm_(rows[:, at : at + step].T, rows[:, at:])
+        self._moment = upper.triu_().add_(upper.triu(1).T).div_(self._count)
         self._input_correction: Tensor | None = None
 
     @property

@@ -157,7 +157,7 @@ class AdaptiveChoice(Choice):
         for start, rows in row_chunks(matrix):
             shares = stakes.shares[start : start + len(rows)]
             spread += shares @ (rows - transform.mean).double().square_()
-        gain = _gain(spread, stakes.power)
+        gain = _gain(spread, stakes.power if self._fast else None)
         self._transform = transform = transform._replace(gain=transform.gain.sign() * gain)
         costs = stakes.pivots * gain.double().square()
         # The rotation evens the columns out, which brings their costs to the geometric mean.
@@ -205,8 +205,15 @@ def _layout(width: int, tier_rows: dict[int, int], settings: Settings) -> Adapti
     )
 
 
-def _gain(spread: Tensor, cost: Tensor) -> Tensor:
-    """What to divide the columns by, so that a row's spread times its errors' cost is least."""
-    spread, cost = (each + 1e-4 * each.mean() + 1e-300 for each in (spread, cost))
-    logs = (spread / cost).log() / 4
-    return (logs - logs.mean()).exp().clamp(1 / _MOST_GAIN, _MOST_GAIN).float()
+def _gain(spread: Tensor, cost: Tensor | None) -> Tensor:
+    """What to divide the columns by, so that a row's spread times its errors' cost is least.
+
+    With no `cost`, every column gets the same spread. That is best for a rotated row with error
+    feedback, whose cost is a determinant that the gain changes alike for any inputs.
+    """
+
+    def logs(values: Tensor) -> Tensor:
+        return (values + 1e-4 * values.mean() + 1e-300).log()
+
+    gain = logs(spread) / 2 if cost is None else (logs(spread) - logs(cost)) / 4
+    return (gain - gain.mean()).exp().clamp(1 / _MOST_GAIN, _MOST_GAIN).float()
