@@ -18,6 +18,8 @@ class Folding:
     def __init__(self, folds: list[Fold], weights: Sequence[WeightFit]) -> None:
         self._weights = {module: weight for weight in weights for module in weight.modules}
         self._folds = {module: fold for fold in folds for module in fold.consumers}
+        # The fit may hold the model in float32, but these are the types that will be saved.
+        self._types: dict[Fold, Any] = {fold: fold.producer.weight.dtype for fold in folds}
         self._scales: dict[Fold, Tensor] = {}
 
     def balance(self, weight: WeightFit, moment: Tensor) -> None:
@@ -29,7 +31,7 @@ class Folding:
         matrices = [(consumer.matrix, consumer.format) for consumer in consumers]
         scales = choose_scales(fold, matrices, moment, weight.input_grid())
         if module_kind(fold.producer) is None:
-            scales = _exactly_foldable(scales, fold.producer.weight)
+            scales = _exactly_foldable(scales, fold.producer.weight, self._types[fold])
         else:
             self._weights[fold.producer].divide_rows(scales)
         for consumer in consumers:
@@ -63,10 +65,10 @@ class Folding:
         return weight if weight and len(weight.modules) == 1 and weight.format else None
 
 
-def _exactly_foldable(scales: Tensor, gain: Any) -> Tensor:
+def _exactly_foldable(scales: Tensor, gain: Any, dtype: torch.dtype) -> Tensor:
     """Nearby scales, by which a 16-bit norm weight divides with no rounding."""
-    gain = gain.detach()
-    exact = gain.float() / (gain / scales).to(gain.dtype)
+    gain = gain.detach().to(scales.device)
+    exact = gain.float() / (gain / scales).to(dtype)
     return exact.where(exact.isfinite() & (exact > 0), scales)
 
 

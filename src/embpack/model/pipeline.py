@@ -1,7 +1,7 @@
 """The steps of quantizing one model, in order."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -71,11 +71,9 @@ class Quantization:
                     f"{option('calibration')} has no effect: it serves adaptive tables and heads"
                 )
             return
-        cast = in_float32(self.model) if self.request.in_float32 else nullcontext()
         with (
             torch.inference_mode(False),
-            cast,
-            self._placed(),
+            self._placed(widened=True),
             running(self.model),
             self.kind.undisturbed(),
         ):
@@ -87,11 +85,17 @@ class Quantization:
             else:
                 self._watch_sampling()
 
-    def _placed(self) -> AbstractContextManager[None]:
-        if self.request.device is None:
-            return nullcontext()
+    @contextmanager
+    def _placed(self, *, widened: bool) -> Iterator[None]:
+        """The model as it is to run: in float32 if that was asked for, and on the device."""
+        request = self.request
         layers = [own_parameters(w.modules[0])["weight"] for w in self.weights if not w.looked_up]
-        return on_device(self.model, self.request.device, layers)
+        with ExitStack() as stack:
+            if widened and (request.in_float32 or request.size is not None):
+                stack.enter_context(in_float32(self.model))
+            if request.device is not None:
+                stack.enter_context(on_device(self.model, request.device, layers))
+            yield
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -146,8 +150,9 @@ class Quantization:
         with self.kind.undisturbed(), torch.inference_mode(False), torch.no_grad():
             if self.budget is not None:
                 self.budget.allot()
-            with self._placed():
-                self._fitter.fit_all([] if self.request.fast else self.calibration.recorder.calls())
+            calls = [] if self.request.fast else self.calibration.recorder.calls()
+            with self._placed(widened=bool(calls)):
+                self._fitter.fit_all(calls)
         for weight in self.weights:
             weight.move_home()
 

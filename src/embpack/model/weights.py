@@ -182,9 +182,9 @@ class WeightFit:
         self.table = self.column_scales = self.row_scales = None
 
     def move_home(self) -> None:
-        """Follow the float weight, back from the device that it was fitted on."""
+        """Follow the float weight, back from the device and the type that it was fitted in."""
         device = self.matrix.device
-        self.table = self.table and self.table.to(device)
+        self.table = self.table and self.table.to(device, self.matrix.dtype)
         self.column_scales, self.row_scales = (
             None if each is None else each.to(device)
             for each in (self.column_scales, self.row_scales)
