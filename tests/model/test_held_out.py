@@ -3,10 +3,11 @@
 import copy
 
 import torch
+import transformers
 from torch import nn
 
 import embpack
-from embpack.model.drift import Rows
+from embpack.model.drift import LayerInputs, Rows
 from embpack.model.heldout import held_rows
 
 
@@ -36,7 +37,7 @@ def test_a_fit_that_loses_on_held_out_inputs_gives_way_to_rounding():
     model, report = fitted(layer, x)
     plain, _ = fitted(layer, x, overrides={"0": {"method": "search"}})
     assert torch.equal(model[0].table.data, plain[0].table.data)
-    assert "Rounded plainly, which beat calibration on held-out inputs: 0" in str(report)
+    assert "Rounded plainly, as calibration did no better on held-out inputs: 0" in str(report)
 
 
 def test_rows_read_as_the_joined_tensors():
@@ -45,3 +46,31 @@ def test_rows_read_as_the_joined_tensors():
     for start in range(len(joined)):
         for stop in range(start + 1, len(joined) + 1):
             assert torch.equal(Rows(pieces)[start:stop], joined[start:stop])
+
+
+def test_a_channel_that_was_nearly_silent_gets_no_huge_correction():
+    seen, weight = torch.randn(512, 32), torch.randn(8, 32)
+    exact = seen.clone()
+    exact[:, 1] += 0.1 * seen[:, 0]
+    seen[:, 0] *= 1e-4
+    exact[:, 0] *= 1e-4
+    corrected = LayerInputs(Rows([seen]), Rows([exact])).corrected(weight, None)
+    assert (corrected - weight).norm() < 0.05 * weight.norm()
+
+
+def test_too_few_inputs_to_check_give_plain_rounding():
+    _, report = fitted(nn.Linear(64, 48), inputs(8, 64))
+    assert report.tables[0].lost_to_rounding
+
+
+def test_an_encoder_decoders_steps_are_fitted_on_as_one_call():
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=64, decoder_start_token_id=0, **sizes)
+    model = embpack.prepare(transformers.T5ForConditionalGeneration(config).eval(), "w4")
+    model.generate(torch.randint(2, 64, (4, 12)), min_new_tokens=9, max_new_tokens=9)
+    replayed = []
+    model.decoder.register_forward_pre_hook(
+        lambda _, args, kwargs: replayed.append(kwargs["input_ids"].shape), with_kwargs=True
+    )
+    embpack.convert(model)
+    assert set(replayed) == {(4, 9)}

@@ -1,11 +1,12 @@
 """A Linear's calibration inputs, and the weight that best undoes the errors made before it."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.linalg import solve_triangular
 
 from embpack.errors import InputError
 from embpack.model.heldout import HeldOut, held_rows
@@ -14,10 +15,14 @@ from embpack.model.heldout import HeldOut, held_rows
 # of the median, it is still kept well but no longer outweighs them all.
 _INPUT_CAP, _DRIFT_CAP = 2.0, 3.0
 _RIDGE = 0.03  # of the unit diagonal
+# A channel that was quiet on these inputs may not be on others, so it counts as this share of the
+# mean power. Without it the fit leans on such channels with huge weights, as after Whisper's GELUs.
+_QUIET = 0.1
+# A backward pass gives a few tokens nearly all the weight, by chance as much as by need.
+_TEMPERING, _MOST_COUNTED = 0.75, 16.0
 _TINY = 1e-30
 _CHUNK_ROWS, _LEAST_PANEL = 1024, 192
 _MOST_CORRECTED = 1 << 27  # weights; a large vocabulary's head would need gigabytes
-_MOST_EIGH_WIDTH = 2048  # past this, an eigendecomposition takes longer than all the rest
 
 
 class Rows:
@@ -61,9 +66,10 @@ class LayerInputs:
         self._count = self._tokens = count - float(self._held.sum())
         self._factors = _caps(norms, _INPUT_CAP)
         if weights is not None and weights.any():
-            weights = weights.to(norms.device) / weights.mean()
+            weights = (weights / weights.mean()).to(norms.device) ** _TEMPERING
             self._factors = weights.sqrt()[:, None]
-            self._tokens /= float(weights.square().mean())
+            bulk = weights.clamp(max=_MOST_COUNTED)
+            self._tokens *= float(bulk.mean().square() / bulk.square().mean())
         self._fitting = self._factors * ~self._held[:, None]
         width = seen[slice(0, 1)].shape[1]
         upper, step = norms.new_zeros(width, width), max(_LEAST_PANEL, -(-width // 6))
@@ -77,8 +83,12 @@ class LayerInputs:
     @property
     def moment(self) -> Tensor:
         """The mean of `x x^T`, drawn towards its diagonal as far as the tokens are few."""
-        moment = self._moment * (1 - len(self._moment) / (len(self._moment) + 2 * self._tokens))
-        moment.diagonal().copy_(self._moment.diagonal())
+        doubt, power = (
+            len(self._moment) / (len(self._moment) + 2 * self._tokens),
+            self._moment.diag(),
+        )
+        moment = self._moment * (1 - doubt)
+        moment.diagonal().copy_(power + doubt**2 * _QUIET * power.mean())
         return moment
 
     def held_out(self, stream: tuple[Rows, Rows] | None) -> HeldOut:
@@ -98,7 +108,8 @@ class LayerInputs:
         `stream` is the residual stream that the output will join, as seen and exact. The layer
         then also tries to cancel its error so far.
         """
-        if not len(self._exact) or self._count < 2 or weight.numel() > _MOST_CORRECTED:
+        is_few = self._count < max(2, len(self._moment) / 4)
+        if not len(self._exact) or is_few or weight.numel() > _MOST_CORRECTED:
             return weight
         ours, spans = weight.to(self._moment), list(_spans(0, len(self._seen)))
         drifts = (self._exact[span].sub_(self._seen[span]) for span in spans)
@@ -115,7 +126,7 @@ class LayerInputs:
     def _predict(self, errors: Tensor) -> Tensor:
         """Coefficients `[inputs, outputs]` that predict `errors` from the inputs.
 
-        Plain least squares would mostly learn noise, and add it at every layer. So each principal
+        Plain least squares would mostly learn noise, and add it at every layer. So each whitened
         direction counts only as far as the two halves of the tokens agree on it.
         """
         errors *= self._fitting
@@ -125,30 +136,13 @@ class LayerInputs:
             for span in _spans(*ends):
                 rows = self._seen[span].mul_(self._fitting[span])
                 half.addmm_(rows.T, errors[span], alpha=2 / self._count)
-        spread = self._moment.diag().sqrt()
+        spread = (self._moment.diag() + _QUIET * self._moment.diag().mean()).sqrt()
         spread = spread.where(spread > 0, 1)[:, None]
-        moment, precision = (
-            (self._moment / spread).div_(spread.T),
-            1 / (errors.square().mean(0) + _TINY),
-        )
-        halves /= spread
-        if len(moment) <= _MOST_EIGH_WIDTH:
-            energies, directions = torch.linalg.eigh(moment)
-            agreed = _agreed(directions.T @ halves, precision)
-            return directions @ (agreed / (energies.clamp(min=0) + _RIDGE)[:, None]) / spread
+        moment = (self._moment / spread).div_(spread.T)
         moment.diagonal().add_(_RIDGE)
         lower = torch.linalg.cholesky(moment)
         del moment
-        whitened = [torch.linalg.solve_triangular(lower, half, upper=False) for half in halves]
-        return (
-            torch.linalg.solve_triangular(lower.T, _agreed(whitened, precision), upper=True)
-            / spread
-        )
-
-
-def _agreed(halves: Iterable[Tensor], precision: Tensor) -> Tensor:
-    """The mean of two estimates, with each row shrunk as far as they disagree on it."""
-    first, second = halves
-    mean = (first + second) / 2
-    trust = (first * second) @ precision / (mean.square() @ precision + _TINY)
-    return mean * trust.clamp(0, 1)[:, None]
+        first, second = (solve_triangular(lower, half / spread, upper=False) for half in halves)
+        mean, precision = (first + second) / 2, 1 / (errors.square().mean(0) + _TINY)
+        trust = ((first * second) @ precision / (mean.square() @ precision + _TINY)).clamp(0, 1)
+        return solve_triangular(lower.T, mean * trust[:, None], upper=True) / spread

@@ -160,7 +160,9 @@ class Report:
             lines.append(f"{len(alike)} Linear layers: {_change(before, after)} ({fmt})")
         if plain := [entry.names[0] for entry in self.tables if entry.lost_to_rounding]:
             named = some_of(plain, _MOST_LISTED)
-            lines.append(f"Rounded plainly, which beat calibration on held-out inputs: {named}")
+            lines.append(
+                f"Rounded plainly, as calibration did no better on held-out inputs: {named}"
+            )
         if self.recipe:
             lines.append(f"Activations: {f'{n} quantized' if (n := self.activations) else 'float'}")
         return "\n".join([*lines, f"Model: {_change(self.bytes_before, self.bytes_after)}"])

@@ -150,6 +150,8 @@ class WeightFit:
         self._keep(self._rounded_like(table, slice(None)) if self.lost_to_rounding else table)
 
     def _loses(self, table: Table, held: HeldOut) -> bool:
+        if not len(held.seen):  # too few inputs to tell
+            return True
         span = held.judged_rows(table.rows)
         ours = table.lookup(
             torch.arange(table.rows, device=table.device)[span], dtype=torch.float32

@@ -62,15 +62,16 @@ def describe_block(module: nn.Module) -> Structure | None:
 
 def _joined(earlier: Call | None, step: dict[str, Any], cached: int) -> dict[str, Any] | None:
     """The keywords of one call over the earlier call's tokens and this decoding step's."""
-    before, ids = earlier and earlier.kwargs.get("input_ids"), step.get("input_ids")
+    side = "decoder_" if "decoder_input_ids" in step else ""
+    ids_key, positions_key = f"{side}input_ids", f"{side}position_ids"
+    before, ids = earlier and earlier.kwargs.get(ids_key), step.get(ids_key)
     if earlier is None or before is None or ids is None or before.shape != (len(ids), cached):
         return None
-    positions = earlier.kwargs.get("position_ids"), step.get("position_ids")
-    known = all(each is not None for each in positions)
-    return step | {
-        "input_ids": torch.cat([before, ids], dim=-1),
-        "position_ids": torch.cat(positions, dim=-1) if known else None,  # type: ignore[arg-type]
-    }
+    positions = [earlier.kwargs.get(positions_key), step.get(positions_key)]
+    joined = {key: value for key, value in step.items() if key != positions_key}
+    if len(known := [each for each in positions if each is not None]) == 2:
+        joined[positions_key] = torch.cat(known, dim=-1)
+    return joined | {ids_key: torch.cat([before, ids], dim=-1)}
 
 
 def without_cache(call: Call, earlier: Call | None) -> tuple[Call, bool]:
