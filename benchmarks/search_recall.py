@@ -27,12 +27,14 @@ def recall(found: torch.Tensor, wanted: torch.Tensor = neighbours) -> float:
 
 print(f"{len(rows)} rows of width {width}\n{'':44}bytes a row  recall  of the decoded table's")
 for bits in 4, 2:
-    for name in f"PQ{width * bits // 4}x4fs", f"RR{width},PQ{width * bits // 4}x4fs":
+    # The second rotates into a few more columns, to spend the two bytes of a packed row's scale.
+    for columns in width, width + 16 // bits:
+        name = f"RR{columns}," * (columns > width) + f"PQ{columns * bits // 4}x4fs"
         index = faiss.index_factory(width, name, faiss.METRIC_INNER_PRODUCT)
         index.train(rows.numpy())
         index.add(rows.numpy())
         found = torch.from_numpy(index.search(queries.numpy(), K)[1])
-        print(f"{'faiss ' + name:44}{width * bits / 8:11.1f}{recall(found):8.3f}")
+        print(f"{'faiss ' + name:44}{columns * bits / 8:11.1f}{recall(found):8.3f}")
     for settings in (
         {"bits": bits, "group_size": "row", "grid": "centered"},
         {"budget": bits},

@@ -17,7 +17,8 @@ import embpack
 
 def sentences_of(paths: list[Path]) -> list[str]:
     text = " ".join(" ".join(path.read_text(encoding="utf-8").split()) for path in paths)
-    return list(dict.fromkeys(s for s in re.split(r"(?<=[.!?]) ", text) if 20 <= len(s) <= 200))
+    sentences = re.split(r"""(?<=[.!?]) |(?<=[.!?]["'’”]) """, text)
+    return list(dict.fromkeys(one for one in sentences if 20 <= len(one) <= 200))
 
 
 def main() -> None:
