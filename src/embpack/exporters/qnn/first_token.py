@@ -23,15 +23,12 @@ _ADD, _MUL = aten.add.Tensor, aten.mul.Tensor
 _NORMS = (aten.rms_norm.default, aten.layer_norm.default)
 
 _ROOM = 2  # the first token stays this much larger, as room for tokens that calibration missed
+_GIANT, _MOST_CLIPPED = 8, 0.05  # times an ordinary token's peak; of the calls
 _LEAST_MEAN_SQUARE = 1e-2  # after shrinking, so that a norm's epsilon still counts for nothing
 
 
 def _at_first(position: Tensor, value: float) -> Tensor:
     return torch.where(position == 0, value, 1.0)
-
-
-def _peak(ends: tuple[float, float]) -> float:
-    return max(-ends[0], ends[1])
 
 
 class FirstToken:
@@ -41,9 +38,12 @@ class FirstToken:
         self._tracer, self._graph = tracer, tracer.graph
         self._factors: dict[Node, float] = defaultdict(lambda: 1.0)
         self._ratio = cache(self._new_ratio)
+        self._carriers = self._find_carriers()
+        self._first = torch.tensor(tracer.called_at) == 0
+        self._ordinary = ~self._first & ~self._later_giants()
 
     def shrink(self) -> None:
-        for node in self._carriers():
+        for node in self._carriers:
             operands = self._operands(node)
             if node.target is STATIC:
                 if self._factors[operands[0]] != 1:  # the recipe's grid was for the whole value
@@ -59,17 +59,34 @@ class FirstToken:
             for operand, each in wanted.items():
                 if each != self._factors[operand]:
                     node.replace_input_with(operand, self._rescaled(operand, each, before=node))
-            self._hold(node, node, factor)
+            if factor != 1:
+                self._hold(node, node, factor)
+
+    def _ends(self, node: Node) -> Tensor:
+        """The least and the most in each call."""
+        return torch.frombuffer(self._tracer.history[node], dtype=torch.float32).view(-1, 2)
+
+    def _peaks(self, node: Node) -> Tensor:
+        return self._ends(node).abs().amax(1)
+
+    def _later_giants(self) -> Tensor:
+        """The few calls whose token is like a first one, as a repeat of it is. They will clip."""
+        giants = torch.zeros_like(self._first)
+        if sums := [self._peaks(node) for node in self._carriers if node.target is _ADD]:
+            peaks = torch.stack(sums).amax(0)
+            bound = max(_GIANT * peaks[~self._first].median(), peaks[self._first].min() / _GIANT)
+            giants = ~self._first & (peaks > bound)
+        return giants & (giants.float().mean() <= _MOST_CLIPPED)
 
     def _operands(self, node: Node) -> list[Node]:
         """Those whose scales the node passes on. Empty if it is of another sort."""
-        live = [each for each in node.all_input_nodes if each in self._tracer.later]
+        live = [each for each in node.all_input_nodes if each in self._tracer.history]
         if node.target is STATIC or (node.target is LINEAR and node.args[3] is None):
             return live
         is_plain = node.target in (_ADD, _MUL) and node not in self._tracer.masked
         return live if is_plain and len(live) == 2 else []
 
-    def _carriers(self) -> list[Node]:
+    def _find_carriers(self) -> list[Node]:
         """In order, the nodes from which every path leads through such nodes to a norm."""
         found: dict[Node, None] = {}
         for node in reversed(self._graph.nodes):
@@ -82,15 +99,14 @@ class FirstToken:
 
     def _best_factor(self, node: Node, operands: list[Node]) -> float:
         """A power of two, so that multiplying by it rounds nothing."""
-        first, later = self._tracer.first, self._tracer.later
         # A sum that cancels the large values must still hold them in its operands.
         sources = [node, *operands] if node.target is _ADD else [node]
-        excess = max(_peak(ends) for x in sources for ends in first[x]) / (_peak(later[node]) or 1)
-        wanted = excess / _ROOM
+        largest = max(float(self._peaks(x)[self._first].max()) for x in sources)
+        wanted = largest / _ROOM / (float(self._peaks(node)[self._ordinary].max()) or 1)
         if node.target is not _ADD:
             wanted = max(wanted, math.prod(self._factors[x] for x in operands))
         least_peak = math.sqrt(_LEAST_MEAN_SQUARE * node.meta["val"].shape[-1])
-        most = min(map(_peak, first[node])) / least_peak
+        most = float(self._peaks(node)[self._first].min()) / least_peak
         return 2.0 ** math.floor(math.log2(max(1, min(wanted, most))))
 
     def _rescaled(self, x: Node, factor: float, *, before: Node) -> Node:
@@ -111,6 +127,7 @@ class FirstToken:
 
     def _hold(self, node: Node, source: Node, factor: float) -> None:
         """`node` holds the values of `source`, with the first token's over `factor`."""
-        firsts = (end / factor for ends in self._tracer.first[source] for end in ends)
-        ends = [*firsts, *self._tracer.later[source]]
-        self._factors[node], self._tracer.ranges[node] = factor, (min(ends), max(ends))
+        each = self._ends(source)
+        ends = torch.cat([each[self._first] / factor, each[self._ordinary], torch.zeros(1, 2)])
+        self._tracer.ranges[node] = float(ends.min()), float(ends.max())
+        self._factors[node] = factor

@@ -1,6 +1,7 @@
 """Runs a graph to learn each tensor's range, and the values of those that need no computing."""
 
 import math
+from array import array
 from typing import Any
 
 import torch
@@ -35,14 +36,13 @@ class RangeTracer(Interpreter):
             elif not self.positional.isdisjoint(node.all_input_nodes):
                 self.positional.add(node)
         self.ranges: dict[Node, tuple[float, float]] = {}
-        self.first: dict[Node, list[tuple[float, float]]] = {}  # in each call at position 0
-        self.later: dict[Node, tuple[float, float]] = {}  # over the other calls
+        self.history: dict[Node, array[float]] = {}  # the least and the most of each call in turn
+        self.called_at: list[int] = []  # each call's position
         self.masked: set[Node] = set()
-        self._is_first = False
 
     @torch.no_grad()
     def __call__(self, *inputs: Any) -> Any:
-        self._is_first = self.position is not None and int(inputs[1]) == 0
+        self.called_at += [int(inputs[1])] if self.position else []
         return self.run(*inputs, enable_io_processing=False)
 
     def run_node(self, n: Node) -> Any:
@@ -58,11 +58,9 @@ class RangeTracer(Interpreter):
             least = float(value.masked_fill(value < MASKED_BELOW, most).min()) - MASK_GAP
         if not math.isfinite(most - least):
             raise InputError(f"calibration gave NaN or infinity in {node.name}")
-        if self._is_first:
-            self.first.setdefault(node, []).append((least, most))
-        for ranges in [self.ranges] if self._is_first else [self.ranges, self.later]:
-            seen = ranges.get(node, (0.0, 0.0))
-            ranges[node] = min(seen[0], least), max(seen[1], most)
+        self.history.setdefault(node, array("f")).extend((least, most))
+        seen = self.ranges.get(node, (0.0, 0.0))
+        self.ranges[node] = min(seen[0], least), max(seen[1], most)
 
     @torch.no_grad()
     def fixed_values(self) -> dict[Node, Any]:
