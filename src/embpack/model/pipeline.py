@@ -188,7 +188,7 @@ class Quantization:
     def swap(self) -> Report:
         entries = tuple(weight.entry() for weight in self.weights)
         self.kind.record_source()
-        size = self.budget and self.budget.entry()
+        size = self.budget.entry() if self.budget else None
         swap_tables(self.model, self.tables())
         self._fitter.folding.apply()
         self.kind.adopt_tables()

@@ -121,7 +121,7 @@ class Settings:
 
     @property
     def allowed_tiers(self) -> tuple[int, ...]:
-        return self.tiers or (get_target(self.target).tiers if self.target else TIERS)
+        return tuple(self.tiers or (get_target(self.target).tiers if self.target else TIERS))
 
     @property
     def signed_scales(self) -> bool:

@@ -56,7 +56,8 @@ class FileMatcher:
         self._source, self._stored = source, {tensor.name: tensor for tensor in reader.tensors}
         self._architecture = reader.fields["general.architecture"].contents()
         self._model: Any = next(iter(outermost_models(model)), model)
-        self._config = self._model.config.get_text_config() if outermost_models(model) else None
+        config: Any = self._model.config if outermost_models(model) else None
+        self._config: Any = config and config.get_text_config()
         self._folds = kind_of(self._model).structure().folds
         self._folded = {end for fold in self._folds for end in (fold.producer, *fold.consumers)}
         blocks = getattr(self._config, "num_hidden_layers", 0)
@@ -171,7 +172,7 @@ class FileMatcher:
             family = FAMILIES.get(getattr(self._config, "model_type", ""))
             matrix = placed.get(name.replace(".bias", ".weight"))
             shift = family.norm_shift if family and name.endswith("norm.weight") else 0.0
-            found = replace(weight, order=matrix and matrix.order, shift=shift)
+            found = replace(weight, order=matrix.order if matrix else None, shift=shift)
             agreement, nearest = 1.0, found if found.shape == self._shape(name) else None
         else:
             agreement, nearest = self._nearest(name, weight)

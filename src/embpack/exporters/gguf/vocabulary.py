@@ -164,7 +164,7 @@ def _configured(network: Any, key: str) -> list[int]:
     """As `generate` reads it: from the generation settings, or else the config."""
     sources = getattr(network, "generation_config", None), network.config.get_text_config()
     values = (getattr(source, key, None) for source in sources)
-    found = next((value for value in values if value is not None), [])
+    found: Any = next((value for value in values if value is not None), [])
     return [found] if isinstance(found, int) else list(found)
 
 

@@ -194,7 +194,7 @@ def padded(rows: Sequence[Sequence[int]], pad: int, *, left: bool = False) -> tu
 def trial_batch(job: ExportJob, tokens: int) -> dict[str, Tensor]:
     """Five texts of several lengths, padded on the right."""
     config = getattr(job.packed, "config", None)
-    pad = getattr(config and config.get_text_config(), "pad_token_id", None)
+    pad: Any = getattr(config and config.get_text_config(), "pad_token_id", None)
     rows = [trial_ids(job, max(2, tokens - 3 * row), row=row).tolist() for row in range(5)]
     ids, mask = padded(rows, pad if pad in range(vocabulary_of(job.packed)) else 0)
     return {"input_ids": ids, "attention_mask": mask}

@@ -64,7 +64,7 @@ def _decode(
         hidden = (1 - encoder_attention_mask[:, None, None, :]).float()
         masks["attention_mask"] = hidden * torch.finfo(torch.float32).min
     logits = model(
-        encoder_outputs=BaseModelOutput(last_hidden_state=fresh),  # type: ignore[arg-type]
+        encoder_outputs=BaseModelOutput(last_hidden_state=fresh),
         decoder_input_ids=input_ids,
         cache=cache,
         use_cache=True,

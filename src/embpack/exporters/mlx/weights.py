@@ -175,7 +175,8 @@ def mlx_weights(
         dict(model.named_modules()),
         getattr(model, "cast_predicate", lambda _: True),
     )
-    arrays, settings = {}, {}
+    arrays: dict[str, Any] = {}
+    settings = {}
     for name, value in values.items():
         path, _, key = name.rpartition(".")
         can_pack = key == "weight" and hasattr(modules.get(path), "to_quantized")

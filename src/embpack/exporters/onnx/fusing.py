@@ -25,13 +25,8 @@ def divide_by_norms(nodes: Nodes) -> None:
 def _before_heads_lead(value: Any) -> Any:
     """The `[batch, tokens, heads, width]` of which `value` is the transpose, or the reverse."""
     (source,) = _inputs_of(value, "Transpose") or (None,)
-    is_swap = source is not None and tuple(value.producer().attributes["perm"].value) == (
-        0,
-        2,
-        1,
-        3,
-    )
-    return source if is_swap else None
+    order = () if source is None else tuple(value.producer().attributes["perm"].value)
+    return source if order == (0, 2, 1, 3) else None
 
 
 def _has_equal_halves(angles: Any) -> bool:
@@ -97,11 +92,10 @@ def fuse_rotations(nodes: Nodes) -> None:
         half = node.inputs[3].shape[3] // 2
         for index, flat in enumerate(node.inputs[:2]):
             heads = next(map(_before_heads_lead, _inputs_of(flat, "Reshape")), None)
-            x, *angles = (heads and _rotation(heads, half)) or (None,)
+            x, cos, sin = (heads and _rotation(heads, half)) or (None, None, None)
             if x and (by_head := _before_heads_lead(x)):
-                node.replace_input_with(
-                    index, _rotated(nodes, _flat(nodes, by_head), *angles, half)
-                )
+                rotated = _rotated(nodes, _flat(nodes, by_head), cos, sin, half)
+                node.replace_input_with(index, rotated)
 
 
 def keep_norms_apart(nodes: Nodes) -> None:

@@ -42,7 +42,7 @@ def _name_sizes(converted: Any, graph: Graph, names: dict[str, str]) -> None:
             if not value.is_graph_output():
                 value.shape = value.type = None  # the runtime infers them, under the new names
     for value in (*converted.inputs, *converted.outputs) if graph.axes else ():
-        sizes = zip_longest(graph.axes[value.name], value.shape)
+        sizes: Any = zip_longest(graph.axes[value.name], value.shape)
         value.shape = type(value.shape)([names.get(name, name) or size for name, size in sizes])
 
 

@@ -55,7 +55,9 @@ class Speech(WithMedia):
         length, generator = min(sampling.length, self.longest_text), sampling.generator()
         sounds = list(map(self.media_inputs, self.made_up(sampling, _TEXTS_A_SOUND)))
         openers = (OPENERS[at * len(OPENERS) // len(sounds)] for at in range(len(sounds)))
-        openings = [self.tokenizer.encode(text)[:-1] if self.tokenizer else [] for text in openers]
+        openings: list[list[int]] = [
+            self.tokenizer.encode(text)[:-1] if self.tokenizer else [] for text in openers
+        ]
         heard = {name: torch.cat([sound[name] for sound in sounds]) for name in sounds[0]}
         texts = generate(self.core, heard, openings, length, generator)
         pairs = zip(sounds, texts, strict=True)

@@ -76,7 +76,7 @@ def _split_class(fused: type[nn.Module]) -> type[_Split]:
     return type(f"Split{fused.__name__}", (forward, fused), {"fused_class": fused})
 
 
-def _blank(fused: type[nn.Module]) -> nn.Module:
+def _blank(fused: type) -> nn.Module:
     return object.__new__(_split_class(fused))
 
 

@@ -27,10 +27,10 @@ def role_of(weight: WeightFit) -> Role:
 def packed_rungs(rungs: Sequence[Rung], weight: WeightFit, asked: Changes) -> list[Settings]:
     """The weight's settings on each rung, as far as they agree with what was asked."""
     own = {key: asked[key] for key in _LAYOUT if asked.get(key) is not None}
-    base = vars(weight.settings) | {"budget": None, "tiers": None, "codes": "even"}
+    base: Changes = vars(weight.settings) | {"budget": None, "tiers": None, "codes": "even"}
     found = {}
     for rung in rungs:
-        fields = {"bits": rung.bits, "group_size": rung.group_size, "grid": rung.grid}
+        fields: Changes = {"bits": rung.bits, "group_size": rung.group_size, "grid": rung.grid}
         if role_of(weight) in rung.roles:
             try:
                 settings = Settings(**base | fields | own)
