@@ -29,7 +29,7 @@ void pool_rows(const Bags& bags) {
       if (bags.located.tiers[at]) means += weight;
     }
     const auto emit = [&](int column, Floats v) {
-      write(bags.out, bags.out_at + bag * bags.out_stride + column, v, width - column);
+      write_saturated(bags.out, bags.out_at + bag * bags.out_stride + column, v, width - column, bags.mode);
     };
     // The transform is linear, so a sum undoes it once.
     if (table.format.adaptive && bags.mode != Mode::max)
@@ -39,7 +39,13 @@ void pool_rows(const Bags& bags) {
   }
 }
 
-bool pool_feature(const BagCall& call, i64 index, i64 begin, i64 end, i64 column, i64 columns) {
+// How many rows ahead to fetch. Fetching further than the latency needs costs a tenth of the speed.
+INLINE int rows_ahead(i64 row_bytes, i64 all_bytes) {
+  const i64 least = all_bytes < 8 << 20 ? 8 : 16, lead_bytes = all_bytes < 8 << 20 ? 320 : 2304;
+  return min<i64>(kPrefetchRows, max(least, lead_bytes / row_bytes));
+}
+
+bool pool_feature(const BagCall& call, i64 index, i64 begin, i64 end, i64 column, i64 columns, i64 all_bytes) {
   const Feature& feature = call.features[index];
   const i64 first_bag = index * call.batch() + begin, count = end - begin;
   const Buffer memory(8 * (count + 1), Buffer::uninitialized);
@@ -58,7 +64,8 @@ bool pool_feature(const BagCall& call, i64 index, i64 begin, i64 end, i64 column
   const bool weighted = call.weights && feature.mode == Mode::sum;
   const Bags bags{*feature.table, located, bounds, count, feature.mode,
                   weighted ? call.weights.data + 4 * first_id : nullptr, call.padding >= 0,
-                  call.out, begin * columns + column, columns};
+                  call.out, begin * columns + column, columns,
+                  rows_ahead(feature.table->format.layouts[0].row_bytes, all_bytes)};
   if (!pool_in_registers(bags)) pool_rows(bags);
   return true;
 }
@@ -68,8 +75,12 @@ bool bag(const BagCall& call) {
   if (batch == 0) return true;
   const Buffer memory(8 * (features + 1));
   i64* const columns = memory.as<i64>();
-  for (i64 f = 0; f < features; ++f)
-    columns[f + 1] = columns[f] + call.features[f].table->format.width;
+  i64 all_bytes = 0;
+  for (i64 f = 0; f < features; ++f) {
+    const Table& table = *call.features[f].table;
+    columns[f + 1] = columns[f] + table.format.width;
+    all_bytes += table.rows * table.format.layouts[0].row_bytes;
+  }
 
   // A task takes about as many ids as keep their addresses in the first-level cache.
   const i64 bags = batch * features, work = call.ids.size + 4 * bags;
@@ -79,6 +90,6 @@ bool bag(const BagCall& call) {
   return parallel(features * slices, 1, threads, [&](i64 task, i64) {
     const i64 feature = task / slices, begin = task % slices * slice;
     return pool_feature(call, feature, begin, min(batch, begin + slice), columns[feature],
-                        columns[features]);
+                        columns[features], all_bytes);
   });
 }

@@ -16,6 +16,7 @@ struct Bags {
   bool padded;
   Array out;
   i64 out_at, out_stride;
+  int ahead;  // rows, at most kPrefetchRows
 
   INLINE float divisor(i64 bag) const {
     i64 members = bounds[bag + 1] - bounds[bag];
@@ -36,19 +37,19 @@ class Tile {
   static NOINLINE void pool(const Bags& shared, int first_unit) {
     const Bags bags = shared;
     const Tile tile(bags.table.format.layouts[0], first_unit);
-    for (int at = 0; at < kPrefetchRows; ++at) tile.fetch(bags.located.rows[at]);
+    for (int at = 0; at < bags.ahead; ++at) tile.fetch(bags.located.rows[at]);
     for (i64 bag = 0; bag < bags.count; ++bag) {
       Sums sums = {};
       // Codes are all positive: adding the offsets in now and then keeps the sums small.
       for (i64 at = bags.bounds[bag], end = bags.bounds[bag + 1]; at < end; at += 64) {
         // The literal null gives unweighted bags a loop of their own, with no test in it.
         if (bags.weights)
-          tile.add_rows(bags.located.rows, bags.weights, at, min(end, at + 64), sums);
+          tile.add_rows(bags, bags.weights, at, min(end, at + 64), sums);
         else
-          tile.add_rows(bags.located.rows, nullptr, at, min(end, at + 64), sums);
+          tile.add_rows(bags, nullptr, at, min(end, at + 64), sums);
       }
       const float factor = bags.mode == Mode::mean ? 1 / bags.divisor(bag) : 1;
-      tile.finish(sums, factor, bags.out, bags.out_at + bag * bags.out_stride);
+      tile.finish(sums, factor, bags.mode, bags.out, bags.out_at + bag * bags.out_stride);
     }
   }
 
@@ -102,10 +103,11 @@ class Tile {
     }
   }
 
-  INLINE void add_rows(const u8* const* rows, const u8* weights, i64 at, i64 end, Sums& sums) const {
+  INLINE void add_rows(const Bags& bags, const u8* weights, i64 at, i64 end, Sums& sums) const {
+    const u8 *const *rows = bags.located.rows, *const *coming = rows + bags.ahead;
     Floats offsets{};
     auto add = [&](i64 at, Sums& to) __attribute__((always_inline)) {
-      fetch(rows[at + kPrefetchRows]);
+      fetch(coming[at]);
       add_row(rows[at], weights ? weights + 4 * at : nullptr, to, offsets);
     };
     // With few sums, each row would wait for the one before: odd rows get sums of their own.
@@ -131,7 +133,7 @@ class Tile {
     }
   }
 
-  INLINE void finish(Sums& sums, float factor, const Array& out, i64 out_at) const {
+  INLINE void finish(Sums& sums, float factor, Mode mode, const Array& out, i64 out_at) const {
     UNROLL for (int unit = 0; unit < Units; ++unit) {
       Floats(&v)[kFields] = sums[unit];
       UNROLL for (int field = 0; field < kFields - 1; ++field) v[kFields - 1] -= v[field];
@@ -146,12 +148,12 @@ class Tile {
     } else {
       Floats spilled[Units * kFields];
       UNROLL for (int i = 0; i < Units * kFields; ++i) spilled[i] = sums[i / kFields][i % kFields];
-      write_all(out, out_at + first_column_, spilled, min(left, Units * kUnitWidth));
+      write_all(out, out_at + first_column_, spilled, min(left, Units * kUnitWidth), mode);
     }
   }
 
-  static NOINLINE void write_all(Array out, i64 at, const Floats* v, int count) {
-    for (int done = 0; done < count; done += kLanes) write(out, at + done, *v++, count - done);
+  static NOINLINE void write_all(Array out, i64 at, const Floats* v, int count, Mode mode) {
+    for (int done = 0; done < count; done += kLanes) write_saturated(out, at + done, *v++, count - done, mode);
   }
 
   static constexpr int even(int lane) { return lane & ~1; }

@@ -135,6 +135,12 @@ class Unpacker {
 
   template <class Codes>
   INLINE Codes unpack(const u8* from, bool starts_row) const {
+#if defined(EMBPACK_LOOK_UP_SHORTS)
+    if constexpr (Codes::kParts == 2) {
+      Codes codes;
+      if (trellis_) return levels_.as_shorts(from, starts_row, codes.part), codes;
+    }
+#endif
     if (trellis_) return Codes::of_bytes(unbiased(levels_(from, starts_row)));
     if (bits_ == 8) return Codes::of_bytes(unbiased(load<Ints>(from)));
 #if defined(__AVX512VBMI__)

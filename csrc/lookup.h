@@ -40,6 +40,13 @@ class RowReader {
   Decoder decoders_[kTiers];
 };
 
+// As `write`, for decoded values or their sums. kernels/reference.py's `saturated` says why.
+INLINE void write_saturated(const Array& out, i64 at, Floats v, i64 count, Mode mode = Mode::max) {
+  const Floats most = splat(65504), reach = most * (mode == Mode::sum ? 1.5f : 4.0f);
+  if (out.type == Type::f16) v = abs(v) < reach ? max(min(v, most), -most) : v;
+  write(out, at, v, count);
+}
+
 bool lookup(const LookupCall& call) {
   const int width = call.table.format.width;
   const i64 grain = grain_for(call.ids.size, call.threads, 16384 / width, 2048);
@@ -54,7 +61,7 @@ bool lookup(const LookupCall& call) {
         reader.restored(at - begin, [row](int column, Floats v) { store(row + 4 * column, v); });
       } else {
         reader.restored(at - begin, [=](int column, Floats v) {
-          write(out, at * width + column, v, width - column);
+          write_saturated(out, at * width + column, v, width - column);
         });
       }
     }

@@ -6,7 +6,9 @@
 #include <cstdint>
 #include <cstring>
 
+#ifndef INLINE  // the build for the sanitizers does without, and compiles several times faster
 #define INLINE inline __attribute__((always_inline))
+#endif
 #define NOINLINE __attribute__((noinline))  // a hot loop keeps the registers to itself
 
 namespace embpack {

@@ -22,12 +22,13 @@ constexpr int trellis_level(int bits, int index) {
 // before that have been added into its top bit, it indexes this table.
 struct WindowLevels {
   alignas(64) u8 of[kMostTrellisBits + 1][128] = {};
+  alignas(64) unsigned short as_shorts[kMostTrellisBits + 1][128] = {};
   alignas(16) u8 of_nibbles[2][16] = {};  // 4-bit windows, apart by their first bit
   constexpr WindowLevels() {
     for (int bits = 1; bits <= kMostTrellisBits; ++bits)
       for (int window = 0; window < 128; ++window) {
         const int low = (window & ((1 << bits) - 1)) >> 1, top = window >> bits & 1;
-        of[bits][window] = kLevelZero + trellis_level(bits, 4 * low + 2 * top + (window & 1));
+        as_shorts[bits][window] = of[bits][window] = kLevelZero + trellis_level(bits, 4 * low + 2 * top + (window & 1));
       }
     for (int window = 0; window < 32; ++window) of_nibbles[window & 1][window >> 1] = of[4][window];
   }
@@ -64,10 +65,10 @@ class TrellisReader {
     // product raises it to their top; or they take the two older bits, and a product adds them there.
     const Shorts pair = (Shorts)(lane % 4 * 0x00020002 + 0x00010000);
     const Shorts skew = (Shorts)(part_skews(2 * bits) * 0x10001);
-    const unsigned short k = bits, one = 1;
+    const unsigned short k = bits, one = 1, both = one + (one << k);
     for (unsigned short odd = 0; odd < 2; ++odd) {
       const Shorts window = (pair * 2 + odd) * k + 15 + skew, older = window - k - k;
-      const Shorts ends = Shorts{} + one + (unsigned short)(one << k);
+      const Shorts ends = Shorts{} + both;
       parts_[odd] = {(Ints)((window >> 3) * 0x0101 + 0x0100), (Ints)((older >> 3) * 0x0101 + 0x0100),
                      (Shorts{} + one) << (15 - (window & 7) - k), ends << (older & 7),
                      ends << (15 - (older & 7) - k)};
@@ -85,18 +86,22 @@ class TrellisReader {
     const Ints windows = (Ints)_mm512_multishift_epi64_epi8((__m512i)windows_, near);
     return look_up_bytes(levels, 2 << bits_, windows ^ (older & 0x01010101 << bits_));
 #else
-    Ints near = load_parts(from - 2, 2 * bits_);
-    if (starts_row) near &= lane_numbers() == 0 ? Ints{} + ~0xffff : Ints{} - 1;
     Shorts raised[2];
-    UNROLL for (int odd = 0; odd < 2; ++odd) {
-      const Part& part = parts_[odd];
-      const Shorts sum = ((Shorts)shuffle_bytes(near, part.older_bytes) & part.older_bits) * part.add_older;
-      raised[odd] = (Shorts)shuffle_bytes(near, part.bytes) * part.raise ^ (sum & 0x8000);
-    }
+    raise_windows(from, starts_row, raised);
     const Shorts windows = raised[0] >> (15 - bits_) | (raised[1] >> (7 - bits_) & 0xff00);
     return look_up_bytes(levels, 2 << bits_, (Ints)windows);
 #endif
   }
+
+#if defined(EMBPACK_LOOK_UP_SHORTS)
+  // The same in 16 bits each: the even columns, and the odd ones.
+  INLINE void as_shorts(const u8* from, bool starts_row, Ints (&levels)[2]) const {
+    Shorts raised[2];
+    raise_windows(from, starts_row, raised);
+    UNROLL for (int odd = 0; odd < 2; ++odd)
+      levels[odd] = look_up_shorts(kWindowLevels.as_shorts[bits_], 2 << bits_, raised[odd] >> (15 - bits_));
+  }
+#endif
 
  private:
   int bits_;
@@ -107,5 +112,15 @@ class TrellisReader {
     Ints bytes, older_bytes;
     Shorts raise, older_bits, add_older;
   } parts_[2];
+
+  INLINE void raise_windows(const u8* from, bool starts_row, Shorts (&raised)[2]) const {
+    Ints near = load_parts(from - 2, 2 * bits_);
+    if (starts_row) near &= lane_numbers() == 0 ? Ints{} + ~0xffff : Ints{} - 1;
+    UNROLL for (int odd = 0; odd < 2; ++odd) {
+      const Part& part = parts_[odd];
+      const Shorts sum = ((Shorts)shuffle_bytes(near, part.older_bytes) & part.older_bits) * part.add_older;
+      raised[odd] = (Shorts)shuffle_bytes(near, part.bytes) * part.raise ^ (sum & 0x8000);
+    }
+  }
 #endif
 };

@@ -179,3 +179,15 @@ INLINE Ints look_up_bytes(const u8* table, int entries, Ints index) {
   return (Ints)found;
 #endif
 }
+
+#if defined(EMBPACK_AVX512) && !defined(__AVX512VBMI__)
+#define EMBPACK_LOOK_UP_SHORTS  // here that takes fewer instructions than look_up_bytes
+INLINE Ints look_up_shorts(const unsigned short* table, int entries, Shorts index) {
+  const __m512i at = (__m512i)index;
+  if (entries <= 32) return (Ints)_mm512_permutexvar_epi16(at, load<__m512i>(table));
+  const Shorts low = (Shorts)_mm512_permutex2var_epi16(load<__m512i>(table), at, load<__m512i>(table + 32));
+  if (entries <= 64) return (Ints)low;
+  const Shorts high = (Shorts)_mm512_permutex2var_epi16(load<__m512i>(table + 64), at, load<__m512i>(table + 96));
+  return (Ints)(index < 64 ? low : high);
+}
+#endif

@@ -88,6 +88,9 @@ def calls(pick):
     yield _core.read_only, (native, *lend(data, pick.choice([ids, None])), threads)
     inputs = lend(data, floats(tokens * width), floats(rows, True), out(tokens * rows))
     yield _core.linear, (native, *inputs, threads, pick.random() < 0.5, pick.choice([-1, 0, 1, 64]))
+    begin, end = pick.choice([(0, rows), (pick.randrange(-1, 9), pick.randrange(rows + 2))])
+    table, x, run = lend(data, floats(tokens * width), out(tokens * max(end - begin, 0)))
+    yield _core.linear_rows, (native, table, x, begin, end, run, pick.choice([8, 16]), threads)
     inputs = lend(ids, offsets, floats(count, True))
     options = pick.choice([-1, -1, *EXTREMES]), pick.random() < 0.9
     last = lend(row_map, out(2 * bags * width))
@@ -120,7 +123,7 @@ def test_every_call_is_served_or_refused(trials, path):
                 outcomes[function.__name__, "served"] += 1
             except (InputError, OutOfRangeError):
                 outcomes[function.__name__, "refused"] += 1
-    assert len(outcomes) == 14, outcomes
+    assert len(outcomes) == 16, outcomes
 
 
 @pytest.mark.parametrize("value", [-(2**31), -1, 0, 2**31 - 1])

@@ -40,12 +40,14 @@ def _native_features(specs: tuple[str, ...], modes: tuple[str, ...]) -> tuple[li
 
 
 def _lend(tensor: Tensor | None) -> Any:
+    if tensor is None:
+        return None
     # DLPack knows nothing of the bit by which a view, such as `z.conj().imag`, negates its values.
-    return None if tensor is None else to_dlpack(tensor.resolve_neg().contiguous())
+    return to_dlpack((tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous())
 
 
 def _lend_floats(tensor: Tensor | None) -> Any:
-    return None if tensor is None else to_dlpack(tensor.float().resolve_neg().contiguous())
+    return None if tensor is None else _lend(tensor.float())
 
 
 def _output(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -157,9 +159,9 @@ def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None, role: str = 
         out = inputs.new_empty(*shape[:-1], rows)
         if _core.linear(
             fmt,
-            _lend(data),
+            to_dlpack(data.contiguous()),
             _lend(inputs),
-            _lend_floats(bias),
+            None if bias is None else _lend_floats(bias),
             to_dlpack(out),
             torch.get_num_threads(),
             narrow if forced is None else forced == 8,
