@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import embpack
+from embpack.model import placing
 
 GPU = "cuda"
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -22,7 +23,7 @@ def assert_near(found, expected, tolerance=1e-3):
 def language_model():
     import transformers
 
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(
         vocab_size=512, num_attention_heads=4, tie_word_embeddings=True, **sizes
     )
@@ -44,6 +45,36 @@ def test_a_model_is_quantized_run_and_saved(settings, tmp_path):
         cast = model(ids).logits
     assert cast.dtype == torch.bfloat16
     assert_near(cast, logits, 0.05)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("given", [False, True])
+def test_a_size_is_fitted_as_on_the_cpu(whole, dtype, given, monkeypatch):
+    monkeypatch.setattr(placing, "_DEVICE_SHARE", float(whole))
+    monkeypatch.setattr(placing, "MOST_WIDENED", 0)
+    source, ids = language_model().to(dtype), torch.randint(3, 512, (16, 64))
+    calibration = [torch.randint(3, 512, (32, 64))] if given else None
+    errors, places = [], set()
+
+    def note_places(layer, inputs):
+        places.add((inputs[0].is_cuda, layer.weight.is_cuda))
+
+    for device in None, GPU:
+        model = copy.deepcopy(source)
+        hook = model.model.layers[0].mlp.down_proj.register_forward_pre_hook(note_places)
+        report = embpack.quantize_model(
+            model, size="4.5bpw", calibration=calibration, device=device
+        )
+        hook.remove()
+        assert 0.99 * report.size.limit < report.size.used <= report.size.limit
+        assert all(tensor.is_cpu for tensor in (*model.parameters(), *model.buffers()))
+        errors.append((model(ids).logits - source(ids).logits).float().norm().item())
+    assert (True, whole) in places
+    assert errors[1] == pytest.approx(errors[0], rel=0.1)
+    logits = model(ids).logits
+    assert_near(model.to(GPU)(ids.to(GPU)).logits, logits, 0.03)
+    assert model.generate(ids[:2].to(GPU), min_new_tokens=3, max_new_tokens=3).shape == (2, 67)
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
