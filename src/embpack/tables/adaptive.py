@@ -47,7 +47,8 @@ class AdaptiveTable(Table):
         dtype: torch.dtype = torch.float32,
     ) -> "AdaptiveTable":
         """As `from_parts`, in a format that is `like` but for its row counts."""
-        tiers = torch.bucketize(row_bits.long(), torch.tensor(TIER_BITS, device=row_bits.device))
+        widths = torch.tensor(TIER_BITS, device=row_bits.device)
+        tiers = torch.bucketize(row_bits.long().contiguous(), widths)
         counts = torch.bincount(tiers, minlength=len(TIER_BITS))
         fmt = replace(like, tier_rows=tuple(counts.tolist()))
         return cls(fmt.assemble(transform, tiers, packed), fmt, dtype=dtype)
