@@ -54,7 +54,7 @@ def round_like(table: Table, rows: Tensor, span: slice, *, signed_scales: bool) 
     if isinstance(table, AdaptiveTable):
         on_cpu, fmt = table.to("cpu"), table.format
         coder = Coder(on_cpu.transform, codes=fmt.codes, lean=fmt.lean)
-        plain = coder.table(rows, on_cpu.locate()[0][span], scale_dtype=fmt.scale_dtype)
+        plain = coder.table(rows, on_cpu.locate()[0][span].clone(), scale_dtype=fmt.scale_dtype)
     else:
         packed = cast(PackedTable, table).format
         plain = PackedTable(encode_rows(rows, packed, signed_scales=signed_scales), packed)
