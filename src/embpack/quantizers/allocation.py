@@ -2,7 +2,7 @@
 
 import math
 from fractions import Fraction
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from embpack.errors import InputError
 from embpack.formats import TIER_BITS, AdaptiveFormat
 from embpack.quantizers.coding import ROW_ERROR
+from embpack.quantizers.ladders import Ladder, climb
 from embpack.quantizers.settings import DEFAULT_BUDGET, MOST_BUDGET, Settings
 
 
@@ -38,16 +39,12 @@ def allocate(
             lean=settings.lean,
         )
 
-    # Of tiers whose rows take the same bytes, as in a very narrow table, the widest stays.
-    by_size = {layout({}).tier_format(bits).row_bytes: bits for bits in settings.allowed_tiers}
-    tiers = list(by_size.values())
+    allowed = settings.allowed_tiers
+    sizes = [layout({}).tier_format(bits).row_bytes for bits in allowed]
+    ladder = Ladder(demands, counts, sizes, [ROW_ERROR[settings.codes][bits] for bits in allowed])
+    tiers = [allowed[rung] for rung in ladder.rungs]
     least = layout({0: rows - stored, tiers[0]: stored}).nbytes
-    spare = _spare_bytes(least, rows, width, settings)
-    prices = [larger - smaller for smaller, larger in pairwise(by_size)]
-    errors = ROW_ERROR[settings.codes]
-    gains = [errors[narrow] - errors[wide] for narrow, wide in pairwise(tiers)]
-    worths = list(accumulate((g / p for g, p in zip(gains, prices, strict=True)), min))
-    reach = [stored, *_rows_promoted(demands, counts, worths, prices, spare), 0]
+    reach = [stored, *climb([ladder], _spare_bytes(least, rows, width, settings))[0], 0]
     tier_rows = {bits: a - b for bits, (a, b) in zip(tiers, pairwise(reach), strict=True)}
     return layout({0: rows - stored, **tier_rows})
 
@@ -76,28 +73,3 @@ def _spare_bytes(least: int, rows: int, width: int, settings: Settings) -> int:
         f"its scales, row map and transform, the least is {needed:g} in the "
         f"{settings.allowed_tiers[0]}-bit tier; {remedy}"
     )
-
-
-def _rows_promoted(
-    demands: Tensor, counts: Tensor, worths: list[float], prices: list[int], spare: int
-) -> list[int]:
-    """How many rows take each step up: a row does if its demand times the step's worth is high."""
-    rows_from = torch.cat([counts.flip(0).cumsum(0).flip(0), counts.new_zeros(1)])
-    worth = torch.tensor(worths, dtype=torch.float64)
-
-    def promoted(log_threshold: float) -> list[int]:
-        return rows_from[torch.searchsorted(demands, math.exp(log_threshold) / worth)].tolist()
-
-    def cost(rows: list[int]) -> int:
-        return sum(count * price for count, price in zip(rows, prices, strict=True))
-
-    low, high = -700.0, 690.0  # nearly all of float64
-    for _ in range(56):
-        middle = (low + high) / 2
-        low, high = (middle, high) if cost(promoted(middle)) > spare else (low, middle)
-    # Rows on the threshold cannot all move up: as many do as the remaining bytes allow.
-    taken = promoted(high)
-    for step, wanted in enumerate(promoted(low)):
-        wanted = min(wanted, taken[step - 1]) if step else wanted
-        taken[step] += min(wanted - taken[step], (spare - cost(taken)) // prices[step])
-    return taken
