@@ -35,11 +35,14 @@ from embpack.integrations.opening import origin_of
 from embpack.integrations.transformers.hub import load_tokenizer
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.kernels import use_activations
+from embpack.model.budget.size import in_words
+from embpack.model.pipeline import size_of
 from embpack.nn.swap import packed_tables
 from embpack.tables import Table
 from embpack.torch_internals import uncompiled
 
 Exportable = nn.Module | Table | Mapping[str, Table]
+_MODEL_SUFFIXES = (".onnx", ".onnx_data", ".data", ".pte", ".circle", ".gguf", ".safetensors")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +101,19 @@ def _check_tokenizer(job: ExportJob, folder: Path) -> list[Check]:
     return [same_ids("tokenizer", job.tokenizer, lambda t: written(t, verbose=False)["input_ids"])]
 
 
+def _check_size(model: Exportable, target: str, files: Mapping[Path, int]) -> list[Check]:
+    """A size was planned on an estimate of the graph, which options such as a length can pass."""
+    size = size_of(model) if isinstance(model, nn.Module) else None
+    if size is None or size.target != target:
+        return []
+    used = sum(nbytes for file, nbytes in files.items() if file.suffix in _MODEL_SUFFIXES)
+    finding = f"{used:,} bytes, of at most {size.limit:,}"
+    if used <= size.limit:
+        return [Check("size", finding)]
+    smaller = option("size", in_words(max(2 * size.limit - used, 0), up=False))
+    return [Check("size", finding, "failed", f"its graph is larger than planned: try {smaller}")]
+
+
 def run_export(
     model: Exportable,
     example_inputs: Any,
@@ -152,6 +168,8 @@ def run_export(
             progress.note("Checking the export...")
             checks = _check_tokenizer(job, companion_folder(draft)) if is_described else []
             checks = implementation.check(job, draft, details) + checks
+            if job.into is None:
+                checks += _check_size(model, target, written_files(draft, path))
             enforce(checks)
         figures = measure(draft) if measure else {}
         if folder and is_described:

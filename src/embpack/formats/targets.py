@@ -46,8 +46,8 @@ def _own_bytes(fmt: AnyFormat, rows: int, role: Role) -> int:
 
 
 def _onnx_bytes(fmt: AnyFormat, rows: int, role: Role) -> int:
-    """An adaptive table's rows are found by int32 places."""
-    return fmt.bytes_for(rows) + 4 * rows * isinstance(fmt, AdaptiveFormat)
+    """An adaptive table's row has an int32 place, and an integer product's a float32 step."""
+    return fmt.bytes_for(rows) + 4 * rows * (isinstance(fmt, AdaptiveFormat) or fmt.groups == 1)
 
 
 def _executorch_bytes(fmt: AnyFormat, rows: int, role: Role) -> int:

@@ -10,6 +10,7 @@ from torch.linalg import solve_triangular
 
 from embpack.errors import InputError
 from embpack.model.heldout import HeldOut, held_rows
+from embpack.model.placing import rough_products
 
 # A transformer's first token is hundreds of times larger than the rest. Capped at these multiples
 # of the median, it is still kept well but no longer outweighs them all.
@@ -57,6 +58,7 @@ class LayerInputs:
     A few inputs take no part in the fit, and judge it instead.
     """
 
+    @rough_products()
     def __init__(self, seen: Rows, exact: Rows, weights: Tensor | None = None) -> None:
         self._seen, self._exact, count = seen, exact, len(seen)
         norms = torch.cat([seen[span].norm(dim=1) for span in _spans(0, count)])
@@ -102,6 +104,7 @@ class LayerInputs:
             seen, drift, None if stream is None else picked(stream[1]) - picked(stream[0])
         )
 
+    @rough_products()
     def corrected(self, weight: Tensor, stream: tuple[Rows, Rows] | None) -> Tensor:
         """The weight that maps `seen` closest to the float layer's output.
 

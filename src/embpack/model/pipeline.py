@@ -16,14 +16,14 @@ from embpack.model.calibration import Calibration
 from embpack.model.fitting import Fitter
 from embpack.model.intercept import Call, intercepting
 from embpack.model.kind import Kind, Sampling
-from embpack.model.placing import in_float32, on_device
+from embpack.model.placing import BorrowedProducts, in_float32, on_device
 from embpack.model.planning import Plan
-from embpack.model.report import Report, model_bytes
+from embpack.model.report import Report, SizeEntry, model_bytes
 from embpack.model.request import Request
 from embpack.model.running import running
 from embpack.nn.swap import swap_tables
 from embpack.tables import Table
-from embpack.torch_internals import own_parameters
+from embpack.torch_internals import has_native_bfloat16, own_parameters
 
 FOR_TABLES = Sampling(count=160, length=80)
 FOR_SMALL_TABLES = Sampling(count=64, length=32)  # a small vocabulary has little to estimate
@@ -93,6 +93,8 @@ class Quantization:
         with ExitStack() as stack:
             if widened and (request.in_float32 or request.size is not None):
                 stack.enter_context(in_float32(self.model))
+            if widened and request.size is not None and has_native_bfloat16():
+                stack.enter_context(BorrowedProducts(rough=True))
             if request.device is not None:
                 stack.enter_context(on_device(self.model, request.device, layers))
             yield
@@ -207,6 +209,11 @@ class Quantization:
     def _finish(self, report: Report) -> Report:
         """Whatever else follows the swap."""
         return report
+
+
+def size_of(model: nn.Module) -> SizeEntry | None:
+    """The size that this very object was quantized to, if any."""
+    return _REPORTS[model].size if model in _REPORTS else None
 
 
 def report_of(model: nn.Module) -> Report:

@@ -17,22 +17,42 @@ MOST_WIDENED = 1 << 28
 _DEVICE_SHARE = 0.5  # of the free memory, for the weights; the rest is for the activations
 
 
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    dtype = torch.float32 if x.is_cpu else x.dtype
-    return (x.to(dtype) @ weight.to(x.device).to(dtype)).to(x.dtype)
+@contextmanager
+def rough_products(allowed: bool = True) -> Iterator[None]:
+    """A CPU may round the factors of float32 products to bfloat16: with AMX, a third of the time.
+
+    It is for sums over many tokens. A whole forward would lose its rotary angles to it.
+    """
+    matmul: Any = torch.backends.mkldnn.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "bf16" if allowed and has_native_bfloat16() else before
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+def _product(x: Tensor, weight: Tensor, rough: bool) -> Tensor:
+    dtype = torch.float32 if x.is_cpu and not _is_native(x) else x.dtype
+    with rough_products(rough):
+        return (x.to(dtype) @ weight.to(x.device).to(dtype)).to(x.dtype)
+
+
+def _is_native(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16 and has_native_bfloat16()
 
 
 class _Borrowed(torch.autograd.Function):
     """`x @ weight`. The backward pass fetches the weight again, and keeps no converted copy."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.weight = weight
-        return _product(x, weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, rough: bool) -> Tensor:
+        ctx.weight, ctx.rough = weight, rough
+        return _product(x, weight, rough)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _product(gradient, ctx.weight.T), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _product(gradient, ctx.weight.T, ctx.rough), None, None
 
 
 class BorrowedProducts(TorchFunctionMode):
@@ -40,6 +60,9 @@ class BorrowedProducts(TorchFunctionMode):
 
     Most CPUs multiply 16-bit matrices many times slower than they convert them.
     """
+
+    def __init__(self, *, rough: bool = False) -> None:
+        self._rough = rough
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -53,7 +76,7 @@ class BorrowedProducts(TorchFunctionMode):
             x, weight, bias = args[0], args[1].t(), (*args, None)[2]
         if weight.dim() != 2 or x.dtype == weight.dtype == torch.float64:
             return func(*args)
-        output = _Borrowed.apply(x, weight.detach())
+        output = _Borrowed.apply(x, weight.detach(), self._rough)
         return output if bias is None else output + bias.to(output)
 
 

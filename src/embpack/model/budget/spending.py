@@ -22,6 +22,7 @@ from embpack.model.planning import Plan
 from embpack.model.report import SizeEntry
 from embpack.model.request import Request
 from embpack.model.weights import WeightFit
+from embpack.nn import module_kind
 from embpack.quantizers.ladders import Ladder, climb
 
 # The samples are few, so each row also gets this share of its matrix's mean.
@@ -89,9 +90,12 @@ class Budget:
         return PackedChoice(weight, offered, price, is_folded=weight.modules[0] in self._folded)
 
     def _price(self, weight: WeightFit, fmt: AnyFormat, rows: int) -> int:
-        if self._target and self._exported:
-            return self._target.table_bytes(fmt, rows, role_of(weight))
-        return fmt.bytes_for(rows)
+        if not (self._target and self._exported):
+            return fmt.bytes_for(rows)
+        # An encoder and a decoder are a graph each, and both hold a table that they share.
+        is_shared = sum(module_kind(module) != "linear" for module in weight.modules) > 1
+        beside = self._target.table_bytes(fmt, rows, "lookup") if is_shared else 0
+        return self._target.table_bytes(fmt, rows, role_of(weight)) + beside
 
     def _usual(self) -> int:
         total = self._rest
