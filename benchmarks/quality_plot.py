@@ -1,4 +1,4 @@
-"""Draws size against KL from the figures that quality.py stored."""
+"""Draws size against KL from the figures that quality.py or whole_models.py stored."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ from embpack.extras import require
 
 # The start of a method's name, then its legend, colour and marker.
 _SERIES = (
-    ("embpack budget", "embpack, adaptive", "#1f5fbf", "o"),
+    ("embpack budget", "embpack, adaptive", "#1f5fbf", "o-"),
     ("embpack tiers", "embpack, tiers 2, 4, 8", "#7fa8e6", "o"),
     ("embpack bits", "embpack, packed", "#1f5fbf", "s"),
     ("llama.cpp IQ4_NL", "llama.cpp IQ4_NL, imatrix", "#d95f02", "D"),
@@ -17,18 +17,22 @@ _SERIES = (
 )
 
 
-def plot(results: dict[str, dict[str, Any]], path: Path) -> None:
+def plot(
+    results: dict[str, dict[str, Any]],
+    path: Path,
+    series: Any = _SERIES,
+    *,
+    x: str = "bits",
+    x_label: str = "bits a weight, scales included",
+) -> None:
     figure = require("matplotlib.figure", "plots").Figure(figsize=(10, 4.6), layout="constrained")
     panels = figure.subplots(1, len(results), squeeze=False, sharey=True)[0]
     for axes, (model, methods) in zip(panels, results.items(), strict=True):
-        for prefix, label, colour, marker in _SERIES:
-            points = sorted(
-                (m["bits"], m["mean"]) for n, m in methods.items() if n.startswith(prefix)
-            )
+        for prefix, label, colour, marker in series:
+            points = sorted((m[x], m["mean"]) for n, m in methods.items() if n.startswith(prefix))
             if points:
-                line = "-" if prefix == "embpack budget" else ""
-                axes.plot(*zip(*points, strict=True), marker + line, color=colour, label=label)
-        axes.set(title=model.split("/")[-1], xlabel="bits a weight, scales included", yscale="log")
+                axes.plot(*zip(*points, strict=True), marker, color=colour, label=label)
+        axes.set(title=model.split("/")[-1], xlabel=x_label, yscale="log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)

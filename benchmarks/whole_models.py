@@ -15,34 +15,46 @@ import re
 import tempfile
 import time
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import whole_models_peers as peers
 from quality import DATA, ROOT, WINDOW, report_texts, windows_of
+from quality_plot import plot
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import embpack
+from embpack.api.models import plan_quantization
+from embpack.integrations.kinds import kind_of
 from embpack.integrations.transformers.sampling import sample_ids
+from embpack.model import Quantization, Request
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 WIKIPEDIA_WINDOWS, OTHER_WINDOWS, MOST_CHARACTERS = 32, 4, 400_000
 OURS = {
     SMOL: [
-        *({"size": f"{size}MB"} for size in (62, 72, 76, 90)),
-        {"size": "76MB", "fast": True},
-        {"size": "92MB", "target": "gguf"},
-        {"size": "80MB", "recipe": "16a4w"},
+        *({"megabytes": size} for size in (76, 72, 62)),
+        {"megabytes": 76, "fast": True},
+        {"megabytes": 92, "target": "gguf"},
+        {"megabytes": 80, "recipe": "16a4w"},
     ],
-    GPT2: [{"size": "70MB"}],
+    GPT2: [{"megabytes": 70}],
 }
 LLAMA_CPP = {
     SMOL: ["Q4_K_M", "IQ4_XS", "Q4_0", "IQ4_NL, IQ4_NL table"],
     GPT2: ["Q4_K_M", "IQ4_XS", "Q4_0", "IQ4_XS, IQ4_XS table"],
 }
+
+_SERIES = (
+    ("embpack size", "embpack", "#1f5fbf", "o-"),
+    ("embpack fast", "embpack, fast", "#7fa8e6", "o"),
+    ("embpack gguf", "embpack, for gguf", "#1f5fbf", "s"),
+    ("embpack 16a4w", "embpack, 16a4w", "#7b3fa0", "v"),
+    ("llama.cpp", "llama.cpp, imatrix (weights only)", "#d95f02", "D"),
+)
 
 Method = Callable[[], tuple[Any, int]]  # gives a model, and the bytes that it takes
 
@@ -91,15 +103,37 @@ def folder_bytes(folder: Path) -> int:
 def methods_for(
     name: str, reference: Any, tokenizer: Any, folder: Path, programs: str | None
 ) -> dict[str, Method]:
+    def stored() -> Any:
+        return AutoModelForCausalLM.from_pretrained(name, dtype="auto")
+
+    @lru_cache(maxsize=1)
+    def calibrated(**settings: Any) -> Quantization:
+        """The samples and the backward pass do not depend on the size, so sizes share them."""
+        request = Request.of(**settings, size="auto")
+        quantization = plan_quantization(kind_of(stored(), tokenizer), request)
+        quantization.calibrate()
+        return quantization
+
+    def quantized(megabytes: int, **settings: Any) -> Any:
+        model = stored()
+        if "recipe" in settings:  # in float32, as the command does it
+            size = f"{megabytes}MB"
+            embpack.quantize_model(model.float(), tokenizer=tokenizer, size=size, **settings)
+            return model
+        quantization = calibrated(**settings)
+        quantization.budget.limit = megabytes * 10**6
+        quantization.try_fit()
+        quantization.fill(model, model.dtype)
+        kind_of(model).adopt_tables()
+        return model
+
     def ours(settings: dict[str, Any]) -> tuple[Any, int]:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype="auto")
-        embpack.quantize_model(model, tokenizer=tokenizer, **settings)
-        if settings.get("target") == "gguf":
-            path = folder / "ours.gguf"
-            embpack.export(model, None, path, target="gguf", tokenizer=tokenizer)
-            return model.float(), path.stat().st_size
-        model.save_pretrained(folder / "ours")
-        return model.float(), folder_bytes(folder / "ours")
+        model, path = quantized(**settings), folder / label(settings).replace(" ", "-")
+        embpack.save(model, path, tokenizer=tokenizer)
+        if settings.get("target") != "gguf":
+            return embpack.load(path).float(), folder_bytes(path)
+        embpack.export(model, None, path / "model.gguf", target="gguf", tokenizer=tokenizer)
+        return model.float(), (path / "model.gguf").stat().st_size
 
     @cache
     def peer_files() -> tuple[Path, Path]:
@@ -113,7 +147,8 @@ def methods_for(
         return model, peers.llama_cpp(model, kind, *peer_files(), programs)
 
     def label(settings: dict[str, Any]) -> str:
-        return ", ".join(key if value is True else value for key, value in settings.items())
+        way = settings.get("target") or settings.get("recipe") or "size"
+        return f"{'fast' if settings.get('fast') else way} {settings['megabytes']}MB"
 
     return {f"embpack {label(each)}": partial(ours, each) for each in OURS[name]} | {
         f"llama.cpp {kind}": partial(llama_cpp, kind) for kind in LLAMA_CPP[name]
@@ -142,7 +177,7 @@ def measure(name: str, options: argparse.Namespace, record: Callable[..., None])
                 print(f"{method}: skipped. {error}")
                 continue
             seconds = time.perf_counter() - started
-            figures = judge.figures(model) | {"bytes": size}
+            figures = judge.figures(model) | {"megabytes": size / 1e6}
             print(f"{method}: {size / 1e6:.2f} MB in {seconds:.0f} s, {describe(figures)}")
             record(name, method, figures)
 
@@ -172,6 +207,8 @@ def main() -> None:
 
     for name in [options.model] if options.model else OURS:
         measure(name, options, record)
+    if results:
+        plot(results, options.plot, _SERIES, x="megabytes", x_label="MB of the model's file")
 
 
 if __name__ == "__main__":
