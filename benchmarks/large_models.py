@@ -1,8 +1,8 @@
 """Peak memory and time of `embpack quantize --size` on random Llamas, which need no download.
 
-    python benchmarks/large_models.py                      # 1.2 billion weights, in bfloat16
-    python benchmarks/large_models.py -- --fast            # what follows -- goes to the command
-    python benchmarks/large_models.py --width 256 --vocabulary 4096 --layers 4 8 16
+python benchmarks/large_models.py                      # 1.2 billion weights, in bfloat16
+python benchmarks/large_models.py -- --fast            # what follows -- goes to the command
+python benchmarks/large_models.py --width 256 --vocabulary 4096 --layers 4 8 16
 """
 
 import argparse
