@@ -78,6 +78,7 @@ def methods_for(model: Any) -> dict[str, Callable[[], peers.Result]]:
 
     return {
         **{f"embpack budget {budget}": partial(ours, budget=budget) for budget in BUDGETS},
+        "embpack trellis, budget 2.0": partial(ours, budget=2.0, codes="trellis"),
         "embpack tiers 2, 4, 8": partial(ours, budget=4.25, tiers=(2, 4, 8)),
         "embpack bits 4, groups of 32": partial(ours, bits=4, group_size=32),
         "llama.cpp IQ4_NL, imatrix": partial(llama_cpp, "IQ4_NL"),
@@ -130,7 +131,7 @@ def measure(name: str, options: argparse.Namespace, record: Callable[..., None])
         record(name, method, {"bits": bits, "mean": mean, "texts": kl})
 
 
-def measure_encoder(budget: float) -> None:
+def measure_encoder(budget: float, size: str) -> None:
     def show(label: str, model: Any) -> None:
         for language in ("en", "zh"):
             pairs = DATA / "stsb" / f"stsb-{language}-test.csv"
@@ -138,10 +139,11 @@ def measure_encoder(budget: float) -> None:
             spearman = 100 * figures["similarity"]["spearman"]
             print(f"{label}, STS-B {language}: Spearman {spearman:.2f}", flush=True)
 
-    model = open_model(ENCODER, dtype=torch.float32).model
-    show("float", model)
-    embpack.quantize_model(model, budget=budget)
-    show(f"budget {budget}", model)
+    show("float", open_model(ENCODER, dtype=torch.float32).model)
+    for name, value in {"budget": budget, "size": size}.items():
+        model = open_model(ENCODER, dtype=torch.float32).model
+        embpack.quantize_model(model, **{name: value})
+        show(f"{name} {value}", model)
 
 
 def main() -> None:
@@ -153,6 +155,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048, help="of each text")
     parser.add_argument("--text", action="append", default=[], type=lambda s: s.split("=", 1))
     parser.add_argument("--encoder", nargs="?", type=float, const=2.25, metavar="BUDGET")
+    parser.add_argument("--size", default="40MB", help="of the whole encoder")
     parser.add_argument("--results", type=Path, default=ROOT / "build" / "quality.json")
     parser.add_argument("--plot", type=Path, default=ROOT / "docs" / "images" / "quality.png")
     options = parser.parse_args()
@@ -160,7 +163,7 @@ def main() -> None:
         parser.error(f"no data folder at {DATA}; set EMBPACK_DATA")
     torch.set_grad_enabled(False)
     if options.encoder:
-        return measure_encoder(options.encoder)
+        return measure_encoder(options.encoder, options.size)
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
 
     def record(model: str, method: str, figures: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from embpack.extras import require
 # The start of a method's name, then its legend, colour and marker.
 _SERIES = (
     ("embpack budget", "embpack, adaptive", "#1f5fbf", "o-"),
+    ("embpack trellis", "embpack, trellis codes", "#1f5fbf", "*"),
     ("embpack tiers", "embpack, tiers 2, 4, 8", "#7fa8e6", "o"),
     ("embpack bits", "embpack, packed", "#1f5fbf", "s"),
     ("llama.cpp IQ4_NL", "llama.cpp IQ4_NL, imatrix", "#d95f02", "D"),

@@ -41,11 +41,11 @@ OURS = {
         {"megabytes": 92, "target": "gguf"},
         {"megabytes": 80, "recipe": "16a4w"},
     ],
-    GPT2: [{"megabytes": 70}],
+    GPT2: [{"megabytes": 69}],
 }
 LLAMA_CPP = {
-    SMOL: ["Q4_K_M", "IQ4_XS", "Q4_0", "IQ4_NL, IQ4_NL table"],
-    GPT2: ["Q4_K_M", "IQ4_XS", "Q4_0", "IQ4_XS, IQ4_XS table"],
+    SMOL: ["Q4_K_M", "IQ4_XS", "IQ4_NL, IQ4_NL table"],
+    GPT2: ["Q4_K_M", "IQ4_XS, IQ4_XS table"],
 }
 
 _SERIES = (

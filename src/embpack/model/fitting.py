@@ -104,7 +104,8 @@ class Fitter:
     def _fit(
         self, weight: WeightFit, moment: Tensor | None, goal: Tensor | None, held: HeldOut | None
     ) -> None:
-        statistics = weight.statistics(self._kind.with_prior, moment)
+        prior = None if weight.encoder else self._kind.with_prior  # its rows have their widths
+        statistics = weight.statistics(prior, moment)
         if (moment := statistics.moment) is not None:
             moment = moment.to(weight.matrix.device)
             self.folding.balance(weight, moment)
