@@ -20,6 +20,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report them as leaks
+
+
 def pytest_addoption(parser):
     parser.addoption("--allowed-skips", type=Path, help="Fail each skip that this file lacks")
 

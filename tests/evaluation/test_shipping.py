@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import zoo
 
 pytest.importorskip("onnxruntime")
 
@@ -26,6 +27,28 @@ def test_a_width_keeps_to_the_table_and_the_model_may_be_saved_too(cli, folders,
     assert "auto chose" not in out
     assert "the quantized model, in PyTorch" in out
     assert (tmp_path / "saved/model.safetensors").exists()
+
+
+def test_a_portable_file_keeps_to_its_size_with_a_tied_table_in_it_twice(cli, tokenizer, tmp_path):
+    model = zoo.transformers_model("llama", vocab_size=8192, tie_word_embeddings=True)
+    model.save_pretrained(tmp_path / "tied")
+    tokenizer.save_pretrained(tmp_path / "tied")
+    flags = ["--target", "onnx", "--size", "750kB", "--fast", "--portable"]
+    status, out, err = cli("quantize", tmp_path / "tied", *flags, "--export", tmp_path / "web")
+    assert status == 0, err
+    assert 600_000 < (tmp_path / "web/onnx/model.onnx").stat().st_size <= 750_000
+    assert "Checked: size" in out
+    for command in (["inspect"], ["quantize", "-o", tmp_path / "again"]):
+        status, _, err = cli(*command, tmp_path / "web")
+        assert (status, "web is an export" in err) == (2, True)
+
+
+def test_a_file_past_its_size_is_not_written(cli, folders, tmp_path, monkeypatch):
+    monkeypatch.setattr("embpack.exporters.overhead", lambda *_, **__: 0)
+    flags = ["--target", "onnx", "--fast", "--export", tmp_path / "model.onnx"]
+    status, _, err = cli("quantize", folders / "encoder", *flags)
+    assert (status, list(tmp_path.iterdir())) == (1, [])
+    assert "larger than planned" in err
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,8 @@ def test_a_language_model_s_folder_is_in_the_hub_s_layout(language_model, word_t
     assert "ONNX Runtime 1.22 or later" in (folder / "README.md").read_text()
     assert operators(folder)["com.microsoft::GroupQueryAttention"] == 1
     weights = sum(x.nbytes for x in {x.data_ptr(): x for x in model.state_dict().values()}.values())
-    assert exported.size < weights + overhead(model, "onnx", tokenizer=word_tokenizer, folder=True)
+    graph = (folder / "onnx/model.onnx").stat().st_size
+    assert graph < weights + overhead(model, "onnx", tokenizer=word_tokenizer)
 
 
 def test_fused_attention_keeps_windows_and_left_padding(language_model):

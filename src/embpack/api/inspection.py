@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from embpack import storage
+from embpack.errors import InputError
 from embpack.formats import AdaptiveFormat, dtype_name
 from embpack.formats.targets import targets_taking
 from embpack.integrations.kinds import kind_of
-from embpack.integrations.opening import StoredModel, open_named, source_of
+from embpack.integrations.opening import Export, StoredModel, open_named, source_of
 from embpack.model import finding, model_bytes
 from embpack.model.report import Part, parts_of
 from embpack.nn.swap import packed_tables
@@ -133,4 +134,9 @@ def inspect(name: str) -> Inspection:
     opened = open_named(name)
     if isinstance(opened, StoredModel):
         return inspect_model(opened.outline())
+    if isinstance(opened, Export):
+        raise InputError(
+            f"{name} is {opened.description}, for another runtime: `embpack eval` measures an "
+            "export, and inspect lists the tables of the saved model that it came from"
+        )
     return _inspect_file(opened.path)

@@ -178,7 +178,7 @@ def quantize(
         if export is None and context.params[name]:
             raise InputError(f"{option(name)} is for --export")
 
-    from embpack.integrations.opening import StoredModel, open_named
+    from embpack.integrations.opening import Export, StoredModel, open_named
     from embpack.model.request import SETTINGS, Request
     from embpack.ptq.specs import get_recipe
     from embpack.streaming.sources import read_counts
@@ -200,6 +200,7 @@ def quantize(
         only=only,
         skip=skip,
         in_float32=True,
+        portable=portable,
     )
     if prune:
         request.settings.check_importance(given=importance is not None)
@@ -208,6 +209,8 @@ def quantize(
         with flags_beginning("trim-"):
             trimming = Wanted.of(text=trim_text or (), scripts=trim_scripts or (), keep=trim_keep)
     opened = open_named(model, tokenizer=tokenizer, params=params)
+    if isinstance(opened, Export):
+        raise InputError(f"{model} is {opened.description}: start from its float model")
     if not isinstance(opened, StoredModel):
         if trimming is not None:
             raise InputError(f"{model} has no tokenizer to trim: only a model does")

@@ -162,9 +162,9 @@ def targets_for(model: nn.Module, tokenizer: Any = None) -> list[str]:
     ]
 
 
-def overhead(model: nn.Module, target: str, *, tokenizer: Any = None, folder: bool = False) -> int:
-    """At most how many bytes of this model's export will not be weights, as its graph is not."""
-    model, folder = uncompiled(model), folder or not exporter_of(target).suffix
+def overhead(model: nn.Module, target: str, *, tokenizer: Any = None) -> int:
+    """At most how many bytes of the exported model file will not be weights, such as its graph."""
+    model, folder = uncompiled(model), not exporter_of(target).suffix
     try:
         job = planned_job(model, target, task=None, folder=folder, tokenizer=tokenizer)
     except InputError:  # it may come with example inputs

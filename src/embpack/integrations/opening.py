@@ -39,6 +39,10 @@ class _File:
 class Export(_File):
     """A file or a folder for another runtime."""
 
+    @property
+    def description(self) -> str:
+        return describe_file(self.path) or "an export"
+
 
 class TensorFile(_File):
     """Tables, float matrices or a module's state, with no model's code to go with them."""
@@ -162,11 +166,7 @@ def open_model(name: FilePath, **options: Any) -> StoredModel:
     """As `open_named`, where only a model will do."""
     opened = open_named(name, **options)
     if not isinstance(opened, StoredModel):
-        kind = (
-            "an export"
-            if opened.path.is_dir() and isinstance(opened, Export)
-            else describe_file(opened.path)
-        )
+        kind = opened.description if isinstance(opened, Export) else describe_file(opened.path)
         held = "is a file, or holds only tensors" if kind is None else f"is {kind}"
         raise InputError(f"{name} {held}; a model is a folder with a config.json, or a hub name")
     return opened

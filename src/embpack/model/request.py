@@ -39,6 +39,7 @@ class Request:
     device: torch.device | None = None
     even_codes: bool = False  # asked for by name; with a size the default is "trellis"
     in_float32: bool = False  # whatever type the model is stored in
+    portable: bool = False  # such an ONNX export holds a tied table twice
 
     def __post_init__(self) -> None:
         check_count("fit_tokens", self.fit_tokens, 1, 2**31)

@@ -12,7 +12,7 @@ from embpack.exporters.graphs.base import TRIAL_TOKENS, trial_batch
 from embpack.exporters.job import ExportJob
 from embpack.exporters.onnx import fusing
 from embpack.exporters.onnx.attention import with_fused_attention
-from embpack.exporters.onnx.folder import compact_vocabulary, write_settings
+from embpack.exporters.onnx.folder import write_settings
 from embpack.exporters.onnx.forms import Forms, StandIn
 from embpack.exporters.onnx.nodes import Nodes, finish, store_halves
 from embpack.exporters.onnx.outliers import tables_without_outliers
@@ -24,7 +24,6 @@ from embpack.exporters.sizes import graph_bytes
 from embpack.exporters.wrappers import state_refusal, token_limit
 from embpack.integrations.sentence_transformers import is_sentence_transformer
 from embpack.integrations.transformers.structure import outermost_models
-from embpack.nn import float_matrix, module_kind
 
 # transformers.js sizes an empty cache by the name `batch_size`.
 _HUB_SIZES = {
@@ -33,7 +32,6 @@ _HUB_SIZES = {
     "past_tokens": "past_sequence_length",
     "all_tokens": "total_sequence_length",
 }
-_SETTINGS_BYTES = 32_000  # the configs and the card
 
 
 def _name_sizes(converted: Any, graph: Graph, names: dict[str, str]) -> None:
@@ -87,15 +85,7 @@ def refusal(job: ExportJob) -> str | None:
 
 
 def overhead(job: ExportJob) -> int:
-    size = graph_bytes(job, per_layer=4_000)
-    if not job.folder:
-        return size
-    if job.kind == "encoder":  # an integer product has a float32 step for each row
-        layers = (module for module in job.model.modules() if module_kind(module) == "linear")
-        size += 4 * sum(len(float_matrix(layer)) for layer in layers)
-    if vocabulary := getattr(job.tokenizer, "backend_tokenizer", None):
-        size += len(compact_vocabulary(vocabulary.to_str()))
-    return size + _SETTINGS_BYTES
+    return graph_bytes(job, per_layer=4_000)
 
 
 def write(job: ExportJob, path: Path) -> dict[str, Any]:

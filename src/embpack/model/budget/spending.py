@@ -94,6 +94,7 @@ class Budget:
             return fmt.bytes_for(rows)
         # An encoder and a decoder are a graph each, and both hold a table that they share.
         is_shared = sum(module_kind(module) != "linear" for module in weight.modules) > 1
+        is_shared |= self._request.portable and role_of(weight) == "tied"
         beside = self._target.table_bytes(fmt, rows, "lookup") if is_shared else 0
         return self._target.table_bytes(fmt, rows, role_of(weight)) + beside
 
