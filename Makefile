@@ -8,8 +8,9 @@ export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test pytest lint latest gate gate-table gate-recipe nightly fuzz arm sanitized
 
-demo: .venv/.core
-	$(BIN)/embpack quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol --force
+# From a hub name to a folder for ONNX Runtime and browsers, which is run and measured there.
+demo: .venv/.demo
+	$(BIN)/embpack quantize sentence-transformers/all-MiniLM-L6-v2 --target onnx --export web --force
 
 test: lint pytest
 
@@ -45,7 +46,7 @@ nightly: build/gate
 	$(BIN)/embpack eval $< --methods perplexity --text $(EMBPACK_DATA)/wikitext2/wiki.test.raw \
 		--max-ppl-increase 2
 
-build/gate: .venv/.core $(shell find src -name '*.py')
+build/gate: .venv/.demo $(shell find src -name '*.py')
 	$(BIN)/embpack quantize HuggingFaceTB/SmolLM2-135M -o $@ --force
 
 FUZZ_TRIALS ?= 300
@@ -80,12 +81,12 @@ arm:
 	$(INSTALL) cmake nanobind
 	touch $@
 
-.venv/.core: $(SOURCES) | .venv/bin/python
-	$(INSTALL) --editable .
+.venv/.demo: $(SOURCES) | .venv/bin/python
+	$(INSTALL) --editable '.[onnx,sentence-transformers]'
 	touch $@
 
 # TorchRec asks for FBGEMM's CUDA build; the torchrec extra brings the CPU one in its place.
 .venv/.dev: $(SOURCES) | .venv/.tools
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps torchrec
-	touch .venv/.core $@
+	touch .venv/.demo $@
