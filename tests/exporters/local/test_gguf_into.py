@@ -73,6 +73,13 @@ def into(model, source, **options):
     )
 
 
+def test_a_size_leaves_room_for_the_converters_metadata(tmp_path, tiny, tokenizers):
+    model, tokenizer = tiny("gpt2"), tokenizers["bytes"]
+    source = converted(tmp_path / "float.gguf", model, tokenizer)
+    embpack.quantize_model(model, size=170_000, target="gguf", fast=True, tokenizer=tokenizer)
+    assert 160_000 < into(model, source, all_tensors=True, check=False).size <= 170_000
+
+
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama"])
 def test_all_tensors_gives_the_fitted_model(tmp_path, tiny, tokenizers, llama_cpp, family):
     model, tokenizer, floats = tiny(family), tokenizers["bytes"], tmp_path / "float.gguf"

@@ -180,13 +180,23 @@ def _stored_bytes(value: Any) -> int:
     return sum(map(_stored_bytes, value)) if isinstance(value, list) else 4
 
 
+def _converters_overhead(job: ExportJob) -> int:
+    """About that of a file for `into`, in which a token has a type, a score and a merge."""
+    tokens = list(job.tokenizer.get_vocab()) if job.tokenizer else []
+    records = sum(_RECORD_BYTES + len(name) for name, _ in job.packed.named_parameters())
+    return _HEADER_BYTES + 2 * _stored_bytes(tokens) + 8 * len(tokens) + records
+
+
 def overhead(job: ExportJob) -> int:
     """At least the bytes that are not the model's parameters, and a few thousand more at most."""
-    weights = weights_of(job)
+    try:
+        weights, (_, keys) = weights_of(job), metadata(job)
+    except InputError:
+        return _converters_overhead(job)
     widened = (w for name, w in weights.items() if name == TOKEN_TYPES or name.startswith("rope_"))
     records = sum(_RECORD_BYTES + len(name) for name in weights)
     floats = sum(4 * weight.value.shape.numel() for weight in widened)
-    return _HEADER_BYTES + _stored_bytes(metadata(job)[1]) + records + floats
+    return _HEADER_BYTES + _stored_bytes(keys) + records + floats
 
 
 def file_type(tensors: Iterable[Encoded]) -> int:
