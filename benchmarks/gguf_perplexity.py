@@ -90,7 +90,7 @@ def quality(arguments: argparse.Namespace, floats: Path, path: Path) -> dict[str
 
 
 def decoding_speed(path: Path) -> float:
-    flags = "-p", 0, "-n", 16, "-r", 1, "-t", torch.get_num_threads(), "-o", "json"
+    flags = "-p", 0, "-n", 64, "-r", 1, "-t", torch.get_num_threads(), "-o", "json"
     return json.loads(llama_cpp("llama-bench", "-m", path, *flags).stdout)[0]["avg_ts"]
 
 
