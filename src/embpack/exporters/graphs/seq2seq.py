@@ -49,7 +49,8 @@ def _decode(
     and then the last one again, since runtimes do not agree on empty tensors.
     """
     states = list(past.values())
-    total, kept = encoder_hidden_states.shape[1], torch.sym_max(states[2].shape[2] - 1, 0)
+    total = encoder_hidden_states.shape[1]
+    kept = torch.sym_min(states[2].shape[2], total - 1)  # tracing would drop a max(past - 1, 0)
     fresh = encoder_hidden_states.index_select(1, torch.arange(kept, total))
     own = [GrowingLayer(*states[i : i + 2]) for i in range(0, len(states), 4)]
     cross = [
