@@ -76,7 +76,7 @@ def sentence_model(random_model, word_tokenizer, tmp_path):
     parts = package.sentence_transformer.modules
     layers = [
         parts.Transformer(str(tmp_path / "bert"), max_seq_length=9),
-        parts.Pooling(32, ("cls", "mean"), include_prompt=False),
+        parts.Pooling(32, ("max", "mean"), include_prompt=False),
         parts.Dense(64, 16),
         parts.Normalize(),
     ]
@@ -99,8 +99,9 @@ def test_a_sentence_model_s_folder_keeps_its_settings(sentence_model, tmp_path):
     torch.testing.assert_close(saved["sentence_embedding"], own["sentence_embedding"])
 
 
-def test_a_setting_that_no_loader_reads_is_refused(sentence_model):
-    sentence_model[1].pooling_mode = ("mean", "cls")
+@pytest.mark.parametrize("modes", [("mean", "max"), "cls"])
+def test_a_pooling_that_the_loader_would_change_is_refused(sentence_model, modes):
+    sentence_model[1].pooling_mode = modes
     assert "Pooling module" in refusal_of(sentence_model, "onnx", folder=True)
 
 

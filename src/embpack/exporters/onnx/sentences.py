@@ -45,6 +45,8 @@ def _is_described(name: str, module: Any) -> bool:
     config = module.get_config_dict()
     if name == "Pooling":
         modes = pooling_modes(module)
+        if "cls" in modes and not module.include_prompt:  # 6 then pools the token after the prompt
+            return False
         return modes == [mode for mode in _POOLINGS if mode in modes]
     ends = (config.pop(f"module_{end}_name", None) for end in ("input", "output"))
     is_on_vectors = set(ends) <= {None, "sentence_embedding"}
