@@ -41,6 +41,37 @@ gate-recipe: .venv/.dev
 	$(BIN)/embpack quantize sentence-transformers/all-MiniLM-L6-v2 --ptq w4 -o build/recipe --force
 	$(BIN)/embpack eval build/recipe --methods similarity --min-cosine 0.98
 
+# Exported ONNX folders in the stock loaders, which are installed apart from embpack.
+.PHONY: loaders loaders-quick
+LOADERS := build/loaders
+LOADERS_PIP := $(LOADERS)/python/bin/pip install --quiet --no-compile
+loaders: .venv/.dev $(LOADERS)/.optimum $(LOADERS)/.node \
+		$(addprefix $(LOADERS)/onnxruntime-,1.20 1.22 1.23 1.26 1.27)
+	$(BIN)/pytest --quiet tests/loaders/stock.py
+
+# Those that need neither a second torch nor a browser, with one encoder and one language model.
+loaders-quick: .venv/.dev $(LOADERS)/.genai $(LOADERS)/.node $(LOADERS)/onnxruntime-1.20
+	$(BIN)/pytest --quiet tests/loaders/stock.py \
+		-k "node-sentence or node-llama or genai-llama or (oldest and sentence)"
+
+$(LOADERS)/.genai: tests/loaders/requirements.txt
+	$(PYTHON) -m venv $(LOADERS)/python
+	$(LOADERS_PIP) --constraint $< onnxruntime-genai
+	touch $@
+
+$(LOADERS)/.optimum: tests/loaders/requirements.txt $(LOADERS)/.genai
+	$(LOADERS_PIP) --requirement $<
+	touch $@
+
+$(LOADERS)/onnxruntime-%: | $(LOADERS)/.genai
+	$(LOADERS_PIP) --no-deps --target $@ onnxruntime==$*.0
+
+# The scripts would only fetch CUDA's libraries.
+$(LOADERS)/.node: tests/loaders/package.json
+	mkdir -p $(LOADERS) && cp $< $(LOADERS)
+	npm install --prefix $(LOADERS) --ignore-scripts --no-audit --no-fund --silent
+	touch $@
+
 EMBPACK_DATA ?= ../shared/data
 nightly: build/gate
 	$(BIN)/embpack eval $< --methods perplexity --text $(EMBPACK_DATA)/wikitext2/wiki.test.raw \
