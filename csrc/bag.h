@@ -62,10 +62,12 @@ bool pool_feature(const BagCall& call, i64 index, i64 begin, i64 end, i64 column
                         call.padding);
   if (!located.valid) return false;
   const bool weighted = call.weights && feature.mode == Mode::sum;
+  const int id_bytes = call.ids.type == Type::i64 ? 8 : 4;
   const Bags bags{*feature.table, located, bounds, count, feature.mode,
                   weighted ? call.weights.data + 4 * first_id : nullptr, call.padding >= 0,
                   call.out, begin * columns + column, columns,
-                  rows_ahead(feature.table->format.layouts[0].row_bytes, all_bytes)};
+                  rows_ahead(feature.table->format.layouts[0].row_bytes, all_bytes),
+                  call.ids.data + (first_id + bounds[count]) * id_bytes, id_bytes};
   if (!pool_in_registers(bags)) pool_rows(bags);
   return true;
 }

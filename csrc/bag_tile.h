@@ -16,7 +16,9 @@ struct Bags {
   bool padded;
   Array out;
   i64 out_at, out_stride;
-  int ahead;  // rows, at most kPrefetchRows
+  int ahead;           // rows, at most kPrefetchRows
+  const u8* next_ids;  // those of the next task, fetched a little at a time
+  int id_bytes;
 
   INLINE float divisor(i64 bag) const {
     i64 members = bounds[bag + 1] - bounds[bag];
@@ -42,6 +44,7 @@ class Tile {
       Sums sums = {};
       // Codes are all positive: adding the offsets in now and then keeps the sums small.
       for (i64 at = bags.bounds[bag], end = bags.bounds[bag + 1]; at < end; at += 64) {
+        for (i64 id = at; id < min(end, at + 64); id += 8) prefetch(bags.next_ids, id * bags.id_bytes);
         // The literal null gives unweighted bags a loop of their own, with no test in it.
         if (bags.weights)
           tile.add_rows(bags, bags.weights, at, min(end, at + 64), sums);

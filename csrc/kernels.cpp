@@ -30,6 +30,9 @@ namespace isa {
 #include "linear_rows.h"
 #include "linear_panels.h"
 #include "linear.h"
+#if defined(__AVX512VBMI__)
+#include "linear_tiles.h"
+#endif
 #include "range_search.h"
 #include "encode_fused.h"
 #include "encode.h"
@@ -45,7 +48,7 @@ constexpr i64 kTokenLimit = Narrow::kWords == 1 ? INT64_MAX : kFewTokens;
 
 #define QUOTED(name) #name
 #define NAMED(name) name##_kernels
-#define DEFINE_KERNELS(name)             \
+#define DEFINE_KERNELS(name, linear)     \
   extern const Kernels NAMED(name) = {   \
       QUOTED(name),                      \
       isa::kTokenLimit,                  \
@@ -56,6 +59,9 @@ constexpr i64 kTokenLimit = Narrow::kWords == 1 ? INT64_MAX : kFewTokens;
       isa::round_with_feedback,          \
       isa::peaks,                        \
       isa::read_only};
-DEFINE_KERNELS(EMBPACK_ISA)
+DEFINE_KERNELS(EMBPACK_ISA, linear)
+#if defined(__AVX512VBMI__)
+DEFINE_KERNELS(amx, linear_with_tiles)
+#endif
 
 }  // namespace embpack

@@ -64,10 +64,8 @@ class Located {
     typedef u64 Wide __attribute__((vector_size(kIds * 8)));
     Wide lanes{};
     i64 at = 0;
-    for (; at + kIds <= count; at += kIds) {
-      prefetch(ids, (at + count) * sizeof(Id));  // the next task's
+    for (; at + kIds <= count; at += kIds)
       lanes |= locate(__builtin_convertvector(load<Given>(ids + at * sizeof(Id)), Wide), at);
-    }
     u64 invalid = 0;
     for (int lane = 0; lane < kIds; ++lane) invalid |= lanes[lane];
     for (; at < count; ++at) invalid |= locate(u64(load<Id>(ids + at * sizeof(Id))), at);

@@ -1,4 +1,4 @@
-// Threads and pages.
+// Threads, pages and tile registers.
 #pragma once
 
 #include "table.h"
@@ -15,5 +15,8 @@ bool run_tasks(i64 count, int threads, bool (*task)(const void*, i64), const voi
 // Asks for huge pages under a large array that has not been touched yet. They spare a table most
 // of its TLB misses, and an output most of its page faults.
 void prefer_huge_pages(void* data, i64 bytes);
+
+// Asks Linux, once, to save this process's AMX registers. Using them without that is fatal.
+bool may_use_tiles();
 
 }  // namespace embpack

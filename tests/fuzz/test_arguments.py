@@ -66,7 +66,11 @@ def lent(pick, tensor):
 def calls(pick):
     fmt, rows, data = noisy_table(pick)
     native, width, threads = cpu._native(fmt.spec), fmt.width, pick.choice([-1, 0, 1, 2])
-    count, bags, tokens = pick.choice([0, 1, 9, 150]), pick.randrange(5), pick.randrange(10)
+    count, bags, tokens = (
+        pick.choice([0, 1, 9, 150]),
+        pick.randrange(5),
+        pick.choice([*range(10), 130]),
+    )
     ids = torch.randint(max(rows, 1), (count,), dtype=pick.choice(DTYPES[1:3]))
     row_map = pick.choice([None, torch.randint(-1, rows, (rows,))])
     offsets = torch.randint(count + 1, (2 * bags + 1,)).sort().values

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from embpack import kernels
+from embpack.tables import AdaptiveTable
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
@@ -12,6 +13,14 @@ pytestmark = pytest.mark.usefixtures("instruction_set")
 def random_bags(rows, sizes=(3, 0, 1, 70, 5, 0)):
     offsets = torch.tensor([0, *sizes]).cumsum(0)
     return torch.randint(rows, (int(offsets[-1]),)), offsets[:-1]
+
+
+def reach(table, values, x):
+    """An error is measured against what the products could reach, not against their sum."""
+    lengths = values.norm(dim=1)
+    if isinstance(table, AdaptiveTable):  # the codes hold a row less the mean, which can cancel it
+        lengths = lengths.maximum((values - table.transform.mean).norm(dim=1))
+    return x.norm(dim=1, keepdim=True) * lengths + 0.01
 
 
 def test_lookup(assorted_tables, assert_near):
@@ -33,23 +42,20 @@ def test_bag(assorted_tables, assert_near, mode):
         assert_near(table.bag(ids, offsets, **options), expected, 2e-5, table)
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 5, 18])
+@pytest.mark.parametrize("tokens", [1, 3, 5, 18, 130])
 def test_linear(assorted_tables, assert_near, tokens):
     for index, (table, values) in enumerate(assorted_tables):
         x, bias = torch.randn(tokens, table.width), torch.randn(table.rows) if index % 2 else None
-        # An error is measured against what the products could reach, not against their sum.
-        reach = x.norm(dim=1, keepdim=True) * values.norm(dim=1) + 0.01
-        error = (table.linear(x, bias) - F.linear(x, values, bias)).abs() / reach
+        error = (table.linear(x, bias) - F.linear(x, values, bias)).abs() / reach(table, values, x)
         assert error.max() < 1e-4, table
 
 
-@pytest.mark.parametrize("tokens", [2, 6])
+@pytest.mark.parametrize("tokens", [2, 6, 65])
 def test_linear_with_8_bit_activations(assorted_tables, tokens):
     for table, values in assorted_tables:
         x = torch.randn(tokens, table.width)
-        reach = x.norm(dim=1, keepdim=True) * values.norm(dim=1) + 0.01
         with kernels.use_activations(8):
-            error = (table.linear(x) - F.linear(x, values)).abs() / reach
+            error = (table.linear(x) - F.linear(x, values)).abs() / reach(table, values, x)
         assert error.max() < 0.02 / max(table.width / 16, 1) ** 0.5, table
 
 
@@ -106,7 +112,7 @@ def test_long_rows_of_the_largest_codes_do_not_overflow(
                 assert_near(table.linear(x), F.linear(x, table.dequantize()), 1e-4)
 
 
-@pytest.mark.parametrize("tokens", [3, 9])
+@pytest.mark.parametrize("tokens", [3, 9, 128])
 @pytest.mark.parametrize(("activations", "tolerance"), [(16, 2e-4), (8, 2e-2)])
 def test_a_token_that_is_zero_or_not_finite_affects_only_itself(
     table, assert_near, tokens, activations, tolerance
@@ -126,7 +132,7 @@ def test_other_types_are_the_float32_result_rounded(assorted_tables, dtype):
         ids, offsets = random_bags(table.rows)
         assert torch.equal(table.lookup(ids, dtype=dtype), table.lookup(ids).to(dtype))
         assert torch.equal(table.to(dtype).bag(ids, offsets), table.bag(ids, offsets).to(dtype))
-        for tokens in (1, 6):
+        for tokens in (1, 6, 128):
             x = torch.randn(tokens, table.width).to(dtype)
             assert torch.equal(table.linear(x), table.linear(x.float()).to(dtype))
 
@@ -138,9 +144,14 @@ def test_work_split_over_threads(make_packed, make_adaptive, assert_near):
         ids, offsets = random_bags(table.rows, [20] * 500)
         assert_near(table.lookup(ids), F.embedding(ids, values))
         assert_near(table.bag(ids, offsets), F.embedding_bag(ids, values, offsets))
-        for tokens in (2, 7):
+        for tokens in (2, 7, 150):
             x = torch.randn(tokens, table.width)
             assert_near(table.linear(x), F.linear(x, values), 1e-4)
+
+
+def test_results_that_outgrow_the_caches(make_packed, assert_near):
+    table, x = make_packed(1 << 14, bits=4, group_size=8, width=8), torch.randn(515, 8)
+    assert_near(table.linear(x)[::2, ::7], F.linear(x[::2], table.dequantize()[::7]), 1e-4)
 
 
 def test_a_long_bag_keeps_its_precision(make_packed, assert_near):
