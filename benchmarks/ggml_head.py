@@ -2,16 +2,16 @@
 
     python benchmarks/ggml_head.py PREFIX/lib
 
-PREFIX is where ggml is installed. It is timed with its plain rows and, if it was built with AVX2,
-with the interleaved copy that llama.cpp makes when it loads a model. conda-forge's llama.cpp is
-built without AVX: for ggml at its best, build it from source, which targets the machine's own CPU.
+PREFIX is where ggml is installed. It is timed with its plain rows, and with each copy that
+llama.cpp may make when it loads a model: CPU_REPACK interleaves the rows, and AMX tiles them.
+conda-forge's llama.cpp is built without AVX: for ggml at its best, build it on the machine itself.
 """
 
 import ctypes
 import sys
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import replace
-from itertools import product
+from itertools import product, takewhile
 from pathlib import Path
 
 import torch
@@ -41,13 +41,14 @@ class Ggml:
     def has(self, feature):
         return bool(getattr(self.library, f"ggml_cpu_has_{feature}")())
 
-    def repacking_buffer_type(self):
+    def extra_buffer_types(self):
         registry = self("backend_cpu_reg")
         address = self(
             "backend_reg_get_proc_address", registry, c_char_p(b"ggml_backend_dev_get_extra_bufts")
         )
         extra_types = ctypes.CFUNCTYPE(POINTER(c_void_p), c_void_p)(address.value)
-        return c_void_p(extra_types(self("backend_reg_dev_get", registry, c_size_t(0)))[0])
+        listed = extra_types(self("backend_reg_dev_get", registry, c_size_t(0)))
+        return [c_void_p(kind) for kind in takewhile(bool, listed)]
 
 
 def q4_0_blocks(table):
@@ -85,19 +86,20 @@ def contender(ggml, table, buffer_type):
 def main(folder):
     ggml = Ggml(Path(folder))
     print("ggml was built with:", *filter(ggml.has, ["sse3", "avx2", "avx512_vnni", "neon"]))
-    buffer_types = {"ggml": ggml("backend_cpu_buffer_type")}
+    kinds = [ggml("backend_cpu_buffer_type")]
     if ggml.has("avx2"):  # without it, ggml has no interleaved Q4_0 and crashes when given one
-        buffer_types["ggml interleaved"] = ggml.repacking_buffer_type()
+        kinds += ggml.extra_buffer_types()
+    names = [ctypes.string_at(ggml("backend_buft_name", kind)).decode() for kind in kinds]
     for (rows, width), threads in product([(49_152, 576), (262_144, 640)], (1, 2)):
         torch.set_num_threads(threads)
-        case, table = tokens.head(rows, width, 1), tokens.token_tables(rows, width).packed
+        case, table = tokens.own_head(rows, width, 1), tokens.token_tables(rows, width).packed
         ours = {name: c for name, c in case.contenders.items() if "8-bit" in name}
-        theirs = {name: contender(ggml, table, kind) for name, kind in buffer_types.items()}
+        theirs = {n: contender(ggml, table, kind) for n, kind in zip(names, kinds, strict=True)}
         result = measure("head", replace(case, contenders=ours | theirs), rounds=21)
-        print(f"{rows} x {width}, {threads} thread(s)")
+        print(f"{rows} x {width}, {threads} thread(s): speed over {', '.join(names)}")
         for name, milliseconds in (result.ours | result.peers).items():
-            ratio = result.peers[result.fastest_peer] / milliseconds
-            print(f"  {name:<32}{milliseconds:8.3f} ms  {ratio:.2f}x")
+            ratios = "".join(f"{peer / milliseconds:7.2f}" for peer in result.peers.values())
+            print(f"  {name:<32}{milliseconds:8.3f} ms{ratios}")
 
 
 if __name__ == "__main__":

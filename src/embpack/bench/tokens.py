@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from embpack import kernels
 from embpack.bench import peers
+from embpack.bench.bags import repeated
 from embpack.bench.timer import Case, Contender
 from embpack.kernels import cpu
 from embpack.kernels.precision import Activations
@@ -20,6 +21,7 @@ from embpack.tables import PackedTable, Table
 
 _BUDGETS = (4.25, 2.5)
 _BYTE_TOLERANCE = 0.02
+_PATTERN_ROWS = 8192
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,16 @@ def power_law(rows: int) -> Tensor:
 
 @lru_cache(maxsize=1)
 def token_tables(rows: int, width: int) -> TokenTables:
-    weight, counts = torch.randn(rows, width), power_law(rows)
+    """Copies of a few thousand rows: they take as long to multiply, and far less to quantize."""
+    distinct = rows if rows % _PATTERN_ROWS else _PATTERN_ROWS
+    weight, counts = torch.randn(distinct, width), power_law(distinct)
     adaptive: dict[str, Table] = {
         f"embpack adaptive {budget}": quantize(weight, budget=budget, importance=counts)
         for budget in _BUDGETS
     }
     adaptive["embpack trellis 4.25"] = quantize(weight, codes="trellis", importance=counts)
-    packed = cast(PackedTable, quantize(weight, bits=4, group_size=32))
+    adaptive = {name: repeated(table, rows) for name, table in adaptive.items()}
+    packed = cast(PackedTable, repeated(quantize(weight, bits=4, group_size=32), rows))
     return TokenTables(packed, adaptive, packed.dequantize().clone())
 
 
@@ -60,21 +65,28 @@ def _product(activations: Activations, table: Table, x: Tensor) -> Tensor:
         return table.linear(x)
 
 
-def head(rows: int, width: int, tokens: int) -> Case:
+def own_head(rows: int, width: int, tokens: int) -> Case:
+    """The head with no peer yet."""
     tables = token_tables(rows, width)
+    contenders = {}
+    for name, table in {"embpack": tables.packed, **tables.adaptive}.items():
+        expected = None if table is tables.packed else partial(_on_floats, functional.linear, table)
+        contenders[name] = Contender(table.linear, "ours", expected=expected)
+        contenders[f"{name}, 8-bit"] = replace(  # as in a language model
+            contenders[name], call=partial(_product, 8, table), tolerance=_BYTE_TOLERANCE
+        )
+        contenders[name.replace("embpack", "read")] = _reading(table)
+    return Case(
+        lambda: (torch.randn(tokens, width),), lambda x: x @ tables.values.T, contenders, cold=True
+    )
+
+
+def head(rows: int, width: int, tokens: int) -> Case:
+    case, tables = own_head(rows, width, tokens), token_tables(rows, width)
     packed, values, halves = tables.packed, tables.values, tables.values.bfloat16()
     module = nn.Linear(width, rows, bias=False, device="meta")
     module.weight = nn.Parameter(values)
-    contenders = {"embpack": Contender(packed.linear, "ours"), "read": _reading(packed)}
-    for name, table in tables.adaptive.items():
-        expected = partial(_on_floats, functional.linear, table)
-        contenders[name] = Contender(table.linear, "ours", expected=expected)
-        contenders[name.replace("embpack", "read")] = _reading(table)
-    for name, table in {"embpack": packed, **tables.adaptive}.items():  # as in a language model
-        contenders[f"{name}, 8-bit"] = replace(
-            contenders[name], call=partial(_product, 8, table), tolerance=_BYTE_TOLERANCE
-        )
-    contenders |= {
+    others = {
         "embpack exact": Contender(partial(_product, "exact", packed), "ours", tolerance=1e-5),
         "float32": Contender(lambda x: functional.linear(x, values)),
         "bfloat16": Contender(
@@ -86,9 +98,7 @@ def head(rows: int, width: int, tokens: int) -> Case:
         **peers.onnx_matmul(packed),
         **peers.torchao(module),
     }
-    return Case(
-        lambda: (torch.randn(tokens, width),), lambda x: x @ values.T, contenders, cold=True
-    )
+    return replace(case, contenders=case.contenders | others)
 
 
 def lookup(rows: int, width: int, count: int) -> Case:
