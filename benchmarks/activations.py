@@ -3,7 +3,8 @@
     embpack quantize HuggingFaceTB/SmolLM2-135M-Instruct --ptq w4 -o w4
     python benchmarks/activations.py HuggingFaceTB/SmolLM2-135M-Instruct w4 [MORE_FOLDERS...]
 
-The head takes four tokens at a time, so that it runs on the kernel that decoding uses.
+The head takes four tokens at a time, so that it runs on the kernel that decoding uses. With AMX,
+the layers' many tokens are multiplied in bfloat16: EMBPACK_ISA=avx512vnni keeps them integers.
 """
 
 import argparse
