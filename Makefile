@@ -6,7 +6,7 @@ TEST_OPTIONS := --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test pytest lint latest gate gate-table gate-recipe nightly fuzz arm sanitized
+.PHONY: families demo test pytest lint latest gate gate-table gate-recipe nightly fuzz arm sanitized
 
 # From a hub name to a folder for ONNX Runtime and browsers, which is run and measured there.
 demo: .venv/.demo
@@ -79,6 +79,11 @@ nightly: build/gate
 
 build/gate: .venv/.demo $(shell find src -name '*.py')
 	$(BIN)/embpack quantize HuggingFaceTB/SmolLM2-135M -o $@ --force
+
+# Every family through every step. It takes hours, and rewrites the table in docs/families.md.
+families: .venv/.dev
+	rm -f build/families.json
+	$(BIN)/python tests/families/sweep.py --write
 
 FUZZ_TRIALS ?= 300
 FUZZ_TESTS ?= tests/fuzz tests/kernels/test_against_float.py tests/kernels/test_bad_input.py

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import MistralConfig, MistralForCausalLM
 
 import embpack
 from embpack.exporters import export
@@ -41,11 +41,12 @@ def test_a_tied_table_is_stored_once_and_runs_at_any_length(tmp_path, bits, grid
     assert path.stat().st_size < ROWS * (width * bits / 8 + 12) + 2000
 
 
-def test_a_language_model_gives_pytorchs_logits(tmp_path):
-    sizes = {"vocab_size": ROWS, "hidden_size": 64, "intermediate_size": 32}
-    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2))
+def test_a_language_model_gives_pytorchs_logits_past_its_sliding_window(tmp_path):
+    sizes = {"vocab_size": ROWS, "hidden_size": 64, "intermediate_size": 32, "sliding_window": 4}
+    sizes["num_key_value_heads"] = 2
+    model = MistralForCausalLM(MistralConfig(**sizes, num_hidden_layers=1, num_attention_heads=2))
     swap_tables(model.eval(), dict.fromkeys(["model.embed_tokens", "lm_head"], table()))
-    path = export(model, None, tmp_path / "llama.circle", target="circle", max_seq_len=8)
+    path = export(model, None, tmp_path / "mistral.circle", target="circle", max_seq_len=8)
     ids = torch.randint(ROWS, (1, 8))
     with torch.no_grad():
         torch.testing.assert_close(run(path, ids), model(ids).logits, atol=1e-3, rtol=0)

@@ -119,6 +119,8 @@ def test_the_task_picks_the_output(name, task, folder, output):
         ("camembert", "onnx", "fill-mask", "its tasks are token-classification and feature-ex"),
         ("camembert", "onnx", "summary", "task must be one of"),
         ("paligemma", "executorch", None, "a prompt that attends both ways"),
+        ("paligemma", "circle", None, "a prompt that attends both ways"),
+        ("paligemma", "qnn", None, "a prompt that attends both ways"),
         ("qwen2_vl", "onnx", "image-text-to-text", "cuts each image by its size"),
         ("mamba", "onnx", None, "a state other than a key-value cache"),
     ],

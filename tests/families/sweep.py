@@ -1,19 +1,23 @@
 """Takes each family through every step, and writes the table in docs/families.md.
 
 python tests/families/sweep.py [--families NAME...] [--steps NAME...] [--no-convert] [--write]
+
+Each cell is kept in build/families.json as it ends. A later run does the missing and faulty ones.
 """
 
 import argparse
 import contextlib
 import copy
+import gc
 import io
 import json
+import re
 import tempfile
 import time
 import traceback
 import warnings
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from unittest import mock
 
@@ -23,9 +27,12 @@ import zoo
 import embpack
 from embpack import cli, errors, exporters
 from embpack.exporters.checks import Tolerance, agreement_db, enforce
+from embpack.exporters.executorch.checking import through_cache
+from embpack.exporters.executorch.language import CachedLanguageModel
+from embpack.exporters.executorch.runtime import load_runtime
 from embpack.exporters.graphs import interface_of
 from embpack.exporters.request import planned_job
-from embpack.exporters.trials import SAME_FUNCTION_DB, check_graphs
+from embpack.exporters.trials import SAME_FUNCTION_DB, check_graphs, check_logits
 from embpack.integrations.kinds import kind_of
 from embpack.integrations.opening import open_model
 from embpack.model import pipeline
@@ -38,15 +45,16 @@ LEAST_DB = 6
 FEW = pipeline.Sampling(count=8, length=16)
 # The path to write, and the recipe that makes a model worth exporting there.
 EXPORTS = {
-    "onnx": ("out.onnx", "w8"),
+    "onnx": ("out.onnx", None),
     "onnx folder": ("out", "w8"),
-    "executorch": ("out.pte", "w8"),
+    "executorch": ("out.pte", None),
     "circle": ("out.circle", None),
     "qnn": ("qnn.onnx", "16a8w"),
     "gguf": ("out.gguf", None),
     "mlx": ("mlx", None),
 }
-EXPORTS = {step: how for step, how in EXPORTS.items() if step.split()[0] in exporters.EXPORTERS}
+SLOW = ("onnx", "executorch")  # 8 to 40 seconds a cell
+SHORT = 24  # tokens, which is more than a sliding window here
 STEPS = ["default", "w4", "size", "reload", "command", *EXPORTS]
 RIGHT, REFUSED, FAULT, UNCONVERTED = "yes", "refused", "FAULT", "in PyTorch"
 
@@ -60,7 +68,7 @@ def output_of(model):
     if kind.name in ("sentence", "sparse"):
         return model.encode(texts, convert_to_tensor=True).to_dense()
     ids = torch.randint(6, zoo.ROWS, (8, 12), generator=torch.Generator().manual_seed(0))
-    ids[:, -1] = 1
+    ids[:, -1] = 2
     if kind.name == "dual-encoder":
         both = model(input_ids=ids, **kind.media_inputs(0))
         return torch.cat([both.text_embeds, both.image_embeds])
@@ -131,28 +139,34 @@ class Row:
         folder = not Path(name).suffix
         if refusal := exporters.refusal_of(self.float, target, folder=folder):
             raise errors.InputError(refusal)
-        if not self.convert and target != "gguf":
-            return self._in_pytorch(folder) if target == "onnx" else None
+        if not self.convert and target in SLOW:
+            return self._in_pytorch(target, folder)
         model = self.quantized(target=target, **({"recipe": recipe} if recipe else {}))
-        short = {"max_seq_len": 16} if target in ("circle", "qnn") else {}
+        short = {"max_seq_len": SHORT} if target in ("circle", "qnn") else {}
         written = exporters.run_export(model, None, self.folder / name, target=target, **short)
         if written.evaluable and target != "qnn":
             embpack.evaluate(written.path, limit=4, max_new_tokens=2)
         return RIGHT if all(check.status != "not run" for check in written.checks) else "not run"
 
-    def _in_pytorch(self, folder):
+    def _in_pytorch(self, target, folder):
         """The graphs that would be converted, against the model's own call."""
-        job = planned_job(self.four_bits, "onnx", task=None, folder=folder, tokenizer=None)
+        job = planned_job(self.four_bits, target, task=None, folder=folder, tokenizer=None)
         job = replace(job, model=copy.deepcopy(job.model))
+        exact = Tolerance(SAME_FUNCTION_DB, SAME_FUNCTION_DB)
         with embpack.kernels.use_activations("exact"):
-            run, exact = interface_of(job).run, Tolerance(SAME_FUNCTION_DB, SAME_FUNCTION_DB)
-            checks = check_graphs(job, "PyTorch", run, exact)
+            if job.kind == "causal" and target == "executorch":
+                load_runtime()
+                cached = CachedLanguageModel(job.model, None)
+                logits = partial(through_cache, cached)
+                checks = check_logits(job, "PyTorch", logits, exact, tokens=cached.tokens_per_call)
+            else:
+                checks = check_graphs(job, "PyTorch", interface_of(job).run, exact)
         enforce(checks)
         assert all(check.status == "passed" for check in checks), checks
         return UNCONVERTED
 
     def cell(self, step):
-        """Its status and what was said, or None if the step was left out."""
+        """Its status, and what was said."""
         few = {name: FEW for name in vars(pipeline) if name.startswith("FOR_")}
         try:
             with mock.patch.multiple(pipeline, **few), warnings.catch_warnings(action="ignore"):
@@ -160,10 +174,10 @@ class Row:
         except errors.CheckFailedError as error:  # no wrong file was left, but none is right
             return FAULT, str(error)
         except errors.Error as error:
-            return REFUSED, str(error).replace(type(self.float).__name__, "The model")
-        except Exception:
+            return REFUSED, str(error).replace(type(self.float).__name__, "MODEL")
+        except (Exception, SystemExit):
             return FAULT, traceback.format_exc(limit=-3)
-        return status and (status, "")
+        return status, ""
 
 
 def table(results):
@@ -175,7 +189,7 @@ def table(results):
         for status, said in (results[name].get(step, ("", "")) for step in steps):
             if status == REFUSED:
                 family = zoo.FAMILIES[name].model_type if name in zoo.FAMILIES else name
-                reason = said.partition(";")[0].replace(f" {family} model", " model")[:200]
+                reason = re.sub(rf" \(?{family}\b\)?", "", re.split("; |: convert", said)[0])[:200]
                 status = f"no ({reasons.setdefault(reason, len(reasons) + 1)})"
             cells.append(status)
         lines.append(f"| {name} | {results[name]['kind']} | {' | '.join(cells)} |")
@@ -189,28 +203,27 @@ def main():
         "--families", nargs="*", default=zoo.NAMES, choices=zoo.NAMES, metavar="NAME"
     )
     parser.add_argument("--steps", nargs="+", default=STEPS, choices=STEPS)
-    parser.add_argument("--no-convert", action="store_true", help="run graphs only in PyTorch")
+    parser.add_argument("--again", action="store_true", help="also run the cells that are known")
+    parser.add_argument("--no-convert", action="store_true", help="run slow graphs in PyTorch")
     parser.add_argument("--write", action="store_true", help="rewrite the table in the docs")
     given, faults = parser.parse_args(), 0
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     RESULTS.parent.mkdir(exist_ok=True)
     zoo.hf.utils.logging.disable_progress_bar()
     zoo.hf.utils.logging.set_verbosity_error()
+    gc.set_threshold(200_000)  # tracing makes millions of objects
+    unsettled = [FAULT] if given.no_convert else [FAULT, UNCONVERTED]
     for name in given.families:
-        start = time.process_time()
+        known = results.setdefault(name, {})
+        steps = [s for s in given.steps if given.again or known.get(s, [FAULT])[0] in unsettled]
         with tempfile.TemporaryDirectory() as folder:
-            row = Row(name, Path(folder), convert=not given.no_convert)
-            cells = {step: cell for step in given.steps if (cell := row.cell(step))}
-        known = results.setdefault(name, {"kind": row.kind})
-        for step, (status, said) in cells.items():
-            if status != UNCONVERTED or known.get(step, [""])[0] != RIGHT:
-                known[step] = status, said
-            if status == FAULT:
-                faults += 1
-                print(f"  {step}: {said}")
-        shown = ", ".join(f"{step} {status}" for step, (status, _) in cells.items())
-        print(f"{name} ({time.process_time() - start:.1f} s): {shown}", flush=True)
-        RESULTS.write_text(json.dumps(results, indent=1))
+            row = Row(name, Path(folder), convert=not given.no_convert) if steps else None
+            for step in steps:
+                start = time.process_time()
+                status, said = known[step] = row.cell(step)
+                known["kind"], faults = row.kind, faults + (status == FAULT)
+                print(f"{name}, {step}, {time.process_time() - start:.1f} s: {status}", said)
+                RESULTS.write_text(json.dumps(results, indent=1))
     if given.write:
         PAGE.write_text(f"{PAGE.read_text().partition(MARK)[0]}{MARK}\n\n{table(results)}\n")
     return faults

@@ -19,8 +19,8 @@ FIELDS = {
     "moe_intermediate_size shared_expert_intermediate_size intermediate_size_mlp projection_dim "
     "shared_intermediate_size attention_hidden_size projection_size ffn_hidden_size",
     1: "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers "
-    "decoder_layers num_key_value_heads n_group topk_group eos_token_id n_groups",
-    2: "num_attention_heads n_head n_heads num_heads encoder_attention_heads pad_token_id "
+    "decoder_layers num_key_value_heads n_group topk_group pad_token_id n_groups",
+    2: "num_attention_heads n_head n_heads num_heads encoder_attention_heads eos_token_id "
     "decoder_attention_heads num_experts_per_tok encoder_num_attention_heads "
     "decoder_num_attention_heads",
     4: "num_experts num_local_experts n_routed_experts",
@@ -60,7 +60,8 @@ _SEEN = {"image_token_index": IMAGE_ID}
 _QWEN_VISION = {"depth": 1, "embed_dim": 32, "out_hidden_size": WIDTH, "patch_size": 4}
 _QWEN_VL = {"text_config": {"rope_parameters": _ROPE}, "vision_config": _QWEN_VISION}
 _QWEN_VL |= {"image_token_id": IMAGE_ID, "video_token_id": 5}
-_STARTED = {"decoder_start_token_id": 2}
+_NO_ZERO_ROW = {"pad_token_id": None}  # Gemma 3n takes its root, whose gradient is infinite
+_STARTED = {"decoder_start_token_id": 1}
 _TAGS = {"id2label": dict(enumerate(["O", "B-PER", "I-PER"]))}
 
 FAMILIES = {
@@ -68,13 +69,17 @@ FAMILIES = {
     for family in [
         *_each(
             "ForCausalLM",
-            "llama mistral qwen2 qwen3 smollm3 phi phi3 gemma gpt2 gpt_neox gptj opt bloom falcon "
+            "llama mistral qwen2 qwen3 smollm3 phi phi3 gemma opt bloom falcon "
             "gpt_bigcode starcoder2 stablelm olmo olmo2 granite cohere glm4 mixtral qwen2_moe "
-            "qwen3_moe olmoe granitemoe mamba",
-            gemma2=_MIXED,
-            gemma3_text=_MIXED,
-            gemma3n_text=_MIXED | {"num_kv_shared_layers": 0, "laurel_rank": 32},
-            gemma4_text=_MIXED | {"global_head_dim": 64},
+            "olmoe granitemoe mamba",
+            gpt2={"n_inner": None},  # four times the width, as mlx-lm assumes
+            gptj={"n_inner": None},
+            gpt_neox={"intermediate_size": 4 * WIDTH},
+            qwen3_moe={"head_dim": 32},
+            gemma2=_MIXED | {"sliding_window": 128},  # mlx-lm ignores it
+            gemma3_text=_MIXED | {"query_pre_attn_scalar": 32},
+            gemma3n_text=_MIXED | {"num_kv_shared_layers": 0, "laurel_rank": 32} | _NO_ZERO_ROW,
+            gemma4_text=_MIXED | {"global_head_dim": 64, "initializer_range": 0.03},
             gpt_oss=_MIXED,
             llama4_text={},
             deepseek_v3=_LATENT,
@@ -123,7 +128,7 @@ def _trained():
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
-    special = ["<s>", "</s>", "<pad>", "<mask>", "<image>", "<video>"]
+    special = ["<s>", "<pad>", "</s>", "<mask>", "<image>", "<video>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     options = {"special_tokens": special, "initial_alphabet": alphabet, "show_progress": False}
     core.train_from_iterator(SENTENCES, trainers.BpeTrainer(vocab_size=ROWS, **options))
@@ -135,7 +140,7 @@ def tokenizer(*, framed=True):
     core = Tokenizer.from_str(_trained())
     if framed:
         core.post_processor = processors.TemplateProcessing(
-            "<s> $A </s>", "<s> $A </s> $B:1 </s>:1", [("<s>", 0), ("</s>", 1)]
+            "<s> $A </s>", "<s> $A </s> $B:1 </s>:1", [("<s>", 0), ("</s>", 2)]
         )
     names = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, **names)
@@ -176,7 +181,7 @@ def _sentence_model(name, folder):
         return st.SparseEncoder(str(folder), device="cpu", max_active_dims=100)
     if name == "cross-encoder":
         return st.CrossEncoder(str(folder), device="cpu")
-    pooling = parts.Pooling(WIDTH, ("mean", "max"), include_prompt=False)
+    pooling = parts.Pooling(WIDTH, ("max", "mean"), include_prompt=False)
     return st.SentenceTransformer(
         modules=[parts.Transformer(str(folder), max_seq_length=100), pooling],
         device="cpu",

@@ -23,7 +23,7 @@ from embpack.exporters.lowering import drop_unused_tensors
 from embpack.exporters.quiet import quiet
 from embpack.exporters.sizes import graph_bytes
 from embpack.exporters.trials import check_graphs, check_logits, check_module, row_by_row
-from embpack.exporters.wrappers import planned_tokens, without_cache
+from embpack.exporters.wrappers import one_way_refusal, planned_tokens, without_cache
 from embpack.extras import require
 from embpack.tables import PackedTable
 
@@ -78,15 +78,13 @@ def _lower(module: GraphModule) -> GraphModule:
 class _Logits(nn.Module):
     """A causal model with no cache. Padding after a text does not change that text's logits."""
 
-    def __init__(self, model: nn.Module, tokens: int) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
         without_cache(model)
         self.model = model
-        lowest = torch.finfo(torch.float32).min
-        self.mask = nn.Buffer(torch.full((1, 1, tokens, tokens), lowest).triu(1))
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        return self.model(input_ids=input_ids, attention_mask=self.mask).logits
+        return self.model(input_ids=input_ids).logits
 
 
 class _ConversionError(InputError):
@@ -127,12 +125,12 @@ def _fixed_graph(job: ExportJob) -> tuple[Graph, int]:
     tokens = planned_tokens(job.model, job.max_seq_len, DEFAULT_TOKENS)
     if job.kind == "causal":
         ids = torch.zeros(1, tokens, dtype=torch.long)
-        return Graph(module=_Logits(job.model, tokens), inputs=(ids,)), tokens
+        return Graph(module=_Logits(job.model), inputs=(ids,)), tokens
     return graphs_of(job)[0].fixing(batch=1, tokens=tokens), tokens
 
 
 def refusal(job: ExportJob) -> str | None:
-    return None
+    return one_way_refusal(job.model) if job.kind == "causal" else None
 
 
 def overhead(job: ExportJob) -> int:

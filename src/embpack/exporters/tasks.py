@@ -97,5 +97,5 @@ def notes_on(job: ExportJob) -> list[str]:
     if is_sentence_transformer(job.packed) and (prompt := text_settings(job.packed).prompt):
         return [f"Put the model's prompt {prompt!r} before each text, as its own encode does."]
     if job.task == GENERATION and CAPTIONS in _tasks_of(job.packed, folder=False):
-        return [f"The file takes only text; {option('task', CAPTIONS)} adds the image encoder."]
+        return ["The file takes only text: it holds no image encoder."]
     return []

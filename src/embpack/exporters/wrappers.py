@@ -64,6 +64,32 @@ def empty_cache(model: Any, batch: int, length: int) -> list[Tensor]:
     return [torch.zeros(batch, heads, length, width) for _, heads, _, width in shapes]
 
 
+def attends_both_ways(model: Any) -> bool:
+    """PaliGemma's prompt does."""
+    config = model.config.get_text_config()
+    return getattr(config, "use_bidirectional_attention", None) in (True, "all")
+
+
+def one_way_refusal(model: Any) -> str | None:
+    """For a target whose language models are always causal."""
+    problem = f"{type(model).__name__} has a prompt that attends both ways, unlike this target's"
+    return f"{problem}; use {option('target', 'onnx')}" if attends_both_ways(model) else None
+
+
+def added_mask(attention_mask: Tensor) -> Tensor:
+    """What attention adds to its scores to hide padding. transformers leaves it as it is."""
+    return (1 - attention_mask[:, None, None, :]).float() * torch.finfo(torch.float32).min
+
+
+def cached_call(model: Any, past: Sequence[Tensor], **inputs: Tensor) -> tuple[Tensor, ...]:
+    """The logits, and the cache with the new tokens."""
+    if attends_both_ways(model):  # a call's tokens are a prompt, or one token of the answer
+        inputs["attention_mask"] = added_mask(inputs["attention_mask"])
+    layers = [GrowingLayer(*pair) for pair in zip(past[::2], past[1::2], strict=True)]
+    logits = model(**inputs, cache=Cache(layers=layers), use_cache=True).logits
+    return logits, *(state for layer in layers for state in (layer.keys, layer.values))
+
+
 class GrowingCacheLM(nn.Module):
     """`(input_ids, attention_mask, position_ids, past) -> (logits, *present)`, all sizes free."""
 
@@ -79,15 +105,8 @@ class GrowingCacheLM(nn.Module):
         position_ids: Tensor,
         past: Sequence[Tensor],
     ) -> tuple[Tensor, ...]:
-        layers = [GrowingLayer(*pair) for pair in zip(past[::2], past[1::2], strict=True)]
-        logits = self.model(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            cache=Cache(layers=layers),
-            use_cache=True,
-        ).logits
-        return logits, *(state for layer in layers for state in (layer.keys, layer.values))
+        inputs = {"attention_mask": attention_mask, "position_ids": position_ids}
+        return cached_call(self.model, past, input_ids=input_ids, **inputs)
 
 
 class ByKeyword(nn.Module):

@@ -49,6 +49,7 @@ class Kind(ABC):
 
     name: ClassVar[str]
     compared_by: ClassVar[tuple[str, ...]]  # evaluation methods; the first is `eval`'s default
+    works_in_place: ClassVar[bool] = False  # in eval mode, on tensors that a gradient needs
     model: Any
 
     @classmethod

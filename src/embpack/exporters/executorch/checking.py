@@ -20,7 +20,7 @@ RUNTIME = "ExecuTorch"
 TOLERANCE = Tolerance(warn_db=25, fail_db=10)  # XNNPACK rounds scales to bfloat16
 
 
-def _through_cache(forward: Callable[[Tensor, Tensor], Tensor], ids: Tensor) -> Tensor:
+def through_cache(forward: Callable[[Tensor, Tensor], Tensor], ids: Tensor) -> Tensor:
     logits: list[Tensor] = []
     for tokens in steps_of(ids[None]):
         logits.append(forward(tokens, torch.tensor([sum(map(len, logits))]))[0])
@@ -58,8 +58,8 @@ def check(job: ExportJob, path: Path, details: dict[str, Any]) -> list[Check]:
         )
     if job.kind == "causal":
         model = CachedLanguageModel(job.model, job.max_seq_len)
-        logits = partial(_through_cache, lambda *inputs: program().run("forward", *inputs)[0])
-        twin = partial(_through_cache, model)
+        logits = partial(through_cache, lambda *inputs: program().run("forward", *inputs)[0])
+        twin = partial(through_cache, model)
         most = model.tokens_per_call
         return check_logits(job, RUNTIME, logits, TOLERANCE, tokens=most, twin=twin)
 

@@ -9,7 +9,12 @@ from torch.export import Dim
 from torch.nn.functional import pad
 
 from embpack.errors import InputError, option
-from embpack.exporters.wrappers import make_traceable, planned_tokens, state_refusal
+from embpack.exporters.wrappers import (
+    make_traceable,
+    one_way_refusal,
+    planned_tokens,
+    state_refusal,
+)
 from embpack.integrations.transformers.internals import attending_with, takes_other_attention
 from embpack.torch_internals import assume
 
@@ -112,16 +117,13 @@ class CachedLanguageModel(nn.Module):
 
 def attention_refusal(model: Any) -> str | None:
     """The cache replaces the model's attention, so that must be all that remembers tokens."""
-    if refusal := state_refusal(model):
+    if refusal := state_refusal(model) or one_way_refusal(model):
         return refusal
     config = model.config.get_text_config()
     unusual = {
         "its own attention code": not takes_other_attention(model),
         "capped attention logits": getattr(config, "attn_logit_softcapping", None),
         "attention sinks": any(name.endswith(".sinks") for name, _ in model.named_parameters()),
-        "a prompt that attends both ways": (
-            getattr(config, "use_bidirectional_attention", None) in (True, "all")
-        ),
         "layers that are not plain attention": (
             set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS
         ),

@@ -176,10 +176,13 @@ def trial_ids(job: ExportJob, count: int = TRIAL_TOKENS, *, row: int = 0) -> Ten
     ordinary = ordinary[~torch.isin(ordinary, torch.tensor(_placeholders(job.packed)))]
     drawn = ordinary[torch.randint(len(ordinary), (count,), generator=seeded(row))]
     if job.tokenizer is not None:
-        text = TRIAL_TEXTS[row % len(TRIAL_TEXTS)]
-        written = job.tokenizer(text, verbose=False)["input_ids"][:count]
+        ids = job.tokenizer(TRIAL_TEXTS[row % len(TRIAL_TEXTS)], verbose=False)["input_ids"]
+        is_closed = ids and ids[-1] in job.tokenizer.all_special_ids and ids[-1] < known
+        written = (ids[:-1] if is_closed else ids)[:count]
         if 2 * len(set(written)) > len(written) and max(written) < known:
             drawn[: len(written)] = torch.tensor(written)
+        if is_closed:  # BART's classifier reads the end token
+            drawn[-1] = ids[-1]
     return drawn
 
 

@@ -40,6 +40,16 @@ def _scores(model: Any, **features: Tensor) -> tuple[Tensor, Tensor]:
     return logits, model.activation_fn(logits)
 
 
+def _scores_at_end(model: Any, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor]:
+    """BART's own way to its last end token gives a tensor whose size depends on the ids."""
+    start = torch.full_like(input_ids[:, :1], model.config.decoder_start_token_id)
+    answer = torch.cat([start, input_ids], dim=1)[:, :-1]
+    states = model.base_model(input_ids, attention_mask, decoder_input_ids=answer)[0]
+    ends = (input_ids == model.config.eos_token_id) * torch.arange(input_ids.shape[1])
+    last = ends.argmax(1)[:, None, None].expand(-1, 1, states.shape[2])
+    return (model.classification_head(states.gather(1, last)[:, 0]),)
+
+
 class EncoderInterface(Interface):
     @property
     def _is_pooled(self) -> bool:
@@ -97,6 +107,8 @@ class EncoderInterface(Interface):
         module: torch.nn.Module
         if self._is_pooled:
             module = PooledEncoder(self.model)
+        elif self.job.task == SCORES and type(self.model).__name__.startswith(("Bart", "Mvp")):
+            module = Named(self.model, names, _scores_at_end)
         else:
             module = Named(
                 self.model, names, _scores if self._is_whole_pipeline else self._own_call

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,7 @@ from embpack.exporters.graphs.base import (
 )
 from embpack.exporters.graphs.language import PAST, PRESENT, as_past, joined, no_past, steps_of
 from embpack.exporters.tasks import TRANSLATION
-from embpack.exporters.wrappers import GrowingLayer, make_traceable
+from embpack.exporters.wrappers import GrowingLayer, added_mask, make_traceable
 
 ENCODER, DECODER = "encoder_model", "decoder_model_merged"
 SOURCE: Axes = ("batch", "source_tokens")
@@ -60,12 +60,13 @@ def _decode(
     cache = EncoderDecoderCache(Cache(layers=own), Cache(layers=[]))
     cache.cross_attention_cache.layers = cross
     cache.is_updated = dict.fromkeys(range(len(cross)), False)
+    encoded: Any = BaseModelOutput(last_hidden_state=cast(Any, fresh))
+    encoded.attention_mask = None  # Moonshine's encoder passes its own on
     masks = {}
     if encoder_attention_mask is not None:  # whole, or the model would fit it to `fresh`
-        hidden = (1 - encoder_attention_mask[:, None, None, :]).float()
-        masks["attention_mask"] = hidden * torch.finfo(torch.float32).min
+        masks["attention_mask"] = added_mask(encoder_attention_mask)
     logits = model(
-        encoder_outputs=BaseModelOutput(last_hidden_state=fresh),
+        encoder_outputs=encoded,
         decoder_input_ids=input_ids,
         cache=cache,
         use_cache=True,

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache
 
 from embpack.errors import option
 from embpack.exporters.graphs.base import (
@@ -31,7 +30,13 @@ from embpack.exporters.graphs.language import (
     steps_of,
 )
 from embpack.exporters.tasks import GENERATION
-from embpack.exporters.wrappers import GrowingLayer, empty_cache, make_traceable, token_limit
+from embpack.exporters.wrappers import (
+    attends_both_ways,
+    cached_call,
+    empty_cache,
+    make_traceable,
+    token_limit,
+)
 
 TEXT_TOWER, IMAGE_TOWER = "text_model", "vision_model"
 EMBEDDER, IMAGE_ENCODER, DECODER = "embed_tokens", "vision_encoder", "decoder_model_merged"
@@ -103,8 +108,6 @@ def image_refusal(model: Any) -> str | None:
         problem = "cuts each image by its size"
     elif getattr(model.config.get_text_config(), "hidden_size_per_layer_input", 0):
         problem = "reads token ids in every layer"
-    elif model.config.model_type == "paligemma":
-        problem = "masks its prompt differently from its answer"
     else:
         return None
     return (
@@ -130,9 +133,7 @@ def _see(model: Any, pixel_values: Tensor) -> Tensor:
 
 def _decode(model: Any, **inputs: Tensor) -> tuple[Tensor, ...]:
     past = [inputs.pop(name) for name in list(inputs) if name.startswith("past_key_values")]
-    layers = [GrowingLayer(*pair) for pair in zip(past[::2], past[1::2], strict=True)]
-    logits = model(**inputs, cache=Cache(layers=layers), use_cache=True).logits
-    return logits, *(state for layer in layers for state in (layer.keys, layer.values))
+    return cached_call(model, past, **inputs)
 
 
 class CaptionsInterface(Interface):
@@ -141,7 +142,8 @@ class CaptionsInterface(Interface):
     @property
     def _marks_images(self) -> bool:
         """Gemma 3's image tokens attend to each other both ways."""
-        return "token_type_ids" in inspect.signature(self.model.forward).parameters
+        takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
+        return takes_types and not attends_both_ways(self.model)
 
     @torch.no_grad()
     def make_graphs(self) -> list[Graph]:

@@ -33,6 +33,8 @@ def _empty_model(network: Any, config: dict[str, Any]) -> Any:
         raise InputError(f"mlx-lm does not know {name}")
     try:
         return import_module(path).Model(import_module(path).ModelArgs.from_dict(config))
+    except (SystemExit, ImportError):  # its OLMo ends the process for want of a package
+        raise InputError(f"mlx-lm needs another package for {name}") from None
     except (TypeError, ValueError, KeyError, AssertionError) as error:
         raise InputError(f"mlx-lm does not take the config of this {name}: {error}") from None
 

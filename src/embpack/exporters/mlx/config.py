@@ -35,4 +35,6 @@ def _readable(config: dict[str, Any]) -> dict[str, Any]:
 def mlx_config(network: Any) -> dict[str, Any]:
     fields = json.loads(network.config.to_json_string(use_diff=False))
     fields.pop("_name_or_path", None)
+    aliases = network.config.attribute_map.items()  # mlx-lm may know a field by its older name
+    fields = {alias: fields[name] for alias, name in aliases if name in fields} | fields
     return _readable(fields) | {"architectures": [type(network).__name__], "dtype": "bfloat16"}

@@ -14,6 +14,10 @@ class MlxModel:
     def __init__(self, path: Path) -> None:
         self._model, _, self.config = require("mlx_lm", "mlx").load(str(path), return_config=True)
         self._cache: Any = None
+        mx, experts = require("mlx.core", "mlx"), require("mlx_lm.models.switch_layers", "mlx")
+        for module in self._model.modules() if mx.default_device() == mx.cpu else ():
+            if isinstance(module, experts.SwitchLinear):  # a CPU has no kernel for it in bfloat16
+                module.set_dtype(mx.float32)
 
     def logits(self, ids: Tensor, *, afresh: bool = True) -> Tensor:
         """`[len(ids), vocabulary]`, after the earlier ids unless `afresh`."""

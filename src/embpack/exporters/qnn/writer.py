@@ -18,7 +18,7 @@ from embpack.exporters.qnn.observing import RangeTracer
 from embpack.exporters.qnn.operators import RULES, require_translatable
 from embpack.exporters.qnn.simplify import simplify
 from embpack.exporters.qnn.translation import Translation
-from embpack.exporters.wrappers import planned_tokens, state_refusal
+from embpack.exporters.wrappers import one_way_refusal, planned_tokens, state_refusal
 from embpack.formats.packed import check_count
 from embpack.torch_internals import tree_leaves
 
@@ -73,7 +73,9 @@ def _translate_text_model(job: ExportJob) -> Any:
 
 
 def refusal(job: ExportJob) -> str | None:
-    return state_refusal(job.model) if job.kind == "causal" else None
+    if job.kind != "causal":
+        return None
+    return state_refusal(job.model) or one_way_refusal(job.model)
 
 
 def loading_lines(job: ExportJob, path: Path) -> list[str]:

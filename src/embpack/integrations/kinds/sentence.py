@@ -117,6 +117,7 @@ class SentenceRunner:
 
 class SparseEncoder(SentenceModel):
     name, library_class = "sparse", "SparseEncoder"
+    works_in_place = True
 
 
 class MultiVectorEncoder(SentenceModel):

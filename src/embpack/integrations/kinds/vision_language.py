@@ -21,6 +21,7 @@ from embpack.model.running import running
 REQUEST = "Describe this picture."
 _TEXTS_AN_IMAGE = 12
 _PLAIN_IMAGES = ("llava", "vipllava", "paligemma", "gemma3", "aya_vision", "internvl")
+_TILED_IMAGES = ("idefics3", "smolvlm")
 
 
 class VisionLanguage(WithMedia, CausalModel):
@@ -58,9 +59,11 @@ class VisionLanguage(WithMedia, CausalModel):
             rows = patches.permute(1, 2, 0, 3, 4).repeat(1, 1, 1, vision.temporal_patch_size, 1)
             seen = {"pixel_values": 2 * rows.reshape(side * side, -1) - 1}
             seen["image_grid_thw"], count = torch.tensor([[1, side, side]]), 16
-        elif config.model_type in _PLAIN_IMAGES:
+        elif config.model_type in (*_PLAIN_IMAGES, *_TILED_IMAGES):
             side = torch.tensor(getattr(vision, "image_size", 0)).max().item()
             seen = {"pixel_values": 2 * media.pixels(seed, int(side))[None] - 1}
+            if config.model_type in _TILED_IMAGES:
+                seen["pixel_values"] = seen["pixel_values"][None]
             pixels = seen["pixel_values"].to(self.core.device, self.core.dtype)
             count = self.core.get_image_features(pixels).pooler_output[0].shape[-2]
         else:

@@ -145,7 +145,8 @@ class Placeholders:
     @staticmethod
     def _device_of(model: Any, module: Any) -> torch.device:
         if not hasattr(model, "hf_device_map"):
-            return next(p.device for p in model.parameters() if p.is_floating_point())
+            floats = (p.device for p in model.parameters() if p.is_floating_point())
+            return next(floats, module.weight.device)  # OLMo has none beside its layers
         if module.weight.is_meta:  # offloaded, but a table stays where its module runs
             return internals.execution_device(module)
         return module.weight.device

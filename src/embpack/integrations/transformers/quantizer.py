@@ -29,6 +29,8 @@ from embpack.storage.alignment import align_parameters
 from embpack.storage.manifest import FORMAT_VERSION, check_version, read_stored
 from embpack.storage.modules import stored_state
 
+_STAND_IN = "empty_parameter"
+
 METHOD = "embpack"
 
 
@@ -95,7 +97,9 @@ class EmbpackQuantizer(HfQuantizer):
             return model.state_dict(), {}
         internals.keep_keys_on_saving(model)  # the metadata lists them
         model.config.quantization_config = self.quantization_config
-        return stored_state(model, model.state_dict())
+        state = model.state_dict()
+        state.pop(_STAND_IN, None)
+        return stored_state(model, state)
 
 
 def config_for(model: Any) -> EmbpackConfig:
@@ -133,6 +137,16 @@ def _unmark_float_models(model: Any) -> None:
                 vars(inner).pop(fingerprints.ATTRIBUTE, None)
 
 
+def _keep_a_parameter(model: Any) -> None:
+    """`dtype` and `device` read the first parameter, and a packed OLMo has none."""
+    if hasattr(model, _STAND_IN):
+        delattr(model, _STAND_IN)
+    if not any(parameter.is_floating_point() for parameter in model.parameters()):
+        table = next(iter(packed_tables(model).values()))
+        empty = table.data.new_empty(0, dtype=table.dtype)
+        model.register_parameter(_STAND_IN, nn.Parameter(empty, requires_grad=False))
+
+
 def _quantized_modules(model: nn.Module) -> set[nn.Module]:
     return {module for module in model.modules() if isinstance(module, QuantizedModule)}
 
@@ -142,6 +156,7 @@ def adopt(module: nn.Module) -> None:
     for model in outermost_models(module):
         recall_ties(model)
         _unmark_float_models(model)
+        _keep_a_parameter(model)
         if quantized := _quantized_modules(model):
             forget_ties(model, quantized)
             align_parameters(model)

@@ -1,11 +1,13 @@
 """One backward pass over the calibration calls, which says what an error in each weight costs."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import allow_mutation_on_saved_tensors
 from torch.nn.functional import pad
 
 from embpack.errors import InputError, option
@@ -90,6 +92,10 @@ class BackwardPass:
 
     def run(self, call: Call) -> dict[WeightFit, Tensor]:
         """For each Linear that has a turn: how much each input of its first use matters."""
+        with allow_mutation_on_saved_tensors() if self._kind.works_in_place else nullcontext():
+            return self._run(call)
+
+    def _run(self, call: Call) -> dict[WeightFit, Tensor]:
         self._padding, self._tokens = Padding(call), {}
         try:
             with torch.enable_grad(), intercepting(self._intercepts):

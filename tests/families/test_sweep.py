@@ -1,0 +1,27 @@
+"""A seeded part of the sweep. `make families` runs all of it, and converts every graph."""
+
+import os
+import random
+
+import pytest
+import sweep
+import zoo
+
+pytest.importorskip("sentence_transformers")
+
+DRAWN = random.Random(int(os.environ.get("FAMILIES_SEED", "0"))).sample(zoo.NAMES, 2)
+
+
+def test_it_covers_sixty_families_and_the_docs_list_them_all():
+    assert len({family.model_type for family in zoo.FAMILIES.values()}) >= 60
+    page = sweep.PAGE.read_text()
+    assert [name for name in zoo.NAMES if f"\n| {name} |" not in page] == []
+    assert sweep.FAULT not in page
+
+
+@pytest.mark.parametrize("name", [*DRAWN, "sparse"])
+def test_each_step_is_right(name, tmp_path):
+    row = sweep.Row(name, tmp_path, convert=False)
+    for step in ("default", "w4", "size", "reload", "command"):
+        assert row.cell(step) == (sweep.RIGHT, "")
+    assert row.cell("onnx")[0] in (sweep.UNCONVERTED, sweep.REFUSED)
