@@ -121,6 +121,7 @@ def test_the_task_picks_the_output(name, task, folder, output):
         ("paligemma", "executorch", None, "a prompt that attends both ways"),
         ("paligemma", "circle", None, "a prompt that attends both ways"),
         ("paligemma", "qnn", None, "a prompt that attends both ways"),
+        ("mixtral", "qnn", None, "routes tokens to experts"),
         ("qwen2_vl", "onnx", "image-text-to-text", "cuts each image by its size"),
         ("mamba", "onnx", None, "a state other than a key-value cache"),
     ],

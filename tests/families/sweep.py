@@ -186,10 +186,11 @@ def table(results):
     reasons = {}
     for name in filter(results.__contains__, zoo.NAMES):
         cells = []
-        for status, said in (results[name].get(step, ("", "")) for step in steps):
+        for status, said in (results[name].get(step, ("not run", "")) for step in steps):
             if status == REFUSED:
                 family = zoo.FAMILIES[name].model_type if name in zoo.FAMILIES else name
-                reason = re.sub(rf" \(?{family}\b\)?", "", re.split("; |: convert", said)[0])[:200]
+                reason = re.split("; |: convert|, and this is|, as node| in the tensor", said)[0]
+                reason = re.sub(rf" \(?{family}\b\)?", "", reason)[:200]
                 status = f"no ({reasons.setdefault(reason, len(reasons) + 1)})"
             cells.append(status)
         lines.append(f"| {name} | {results[name]['kind']} | {' | '.join(cells)} |")

@@ -8,8 +8,9 @@ import sweep
 import zoo
 
 pytest.importorskip("sentence_transformers")
+pytest.importorskip("executorch")
 
-DRAWN = random.Random(int(os.environ.get("FAMILIES_SEED", "0"))).sample(zoo.NAMES, 2)
+DRAWN = random.Random(int(os.environ.get("FAMILIES_SEED", "0"))).sample(zoo.NAMES, 3)
 
 
 def test_it_covers_sixty_families_and_the_docs_list_them_all():
@@ -25,3 +26,18 @@ def test_each_step_is_right(name, tmp_path):
     for step in ("default", "w4", "size", "reload", "command"):
         assert row.cell(step) == (sweep.RIGHT, "")
     assert row.cell("onnx")[0] in (sweep.UNCONVERTED, sweep.REFUSED)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("deepseek_v3", "executorch"),  # its values are narrower than its keys
+        ("gemma4_text", "executorch"),  # its layers' heads have two widths
+        ("paligemma", "onnx folder"),  # its prompt attends both ways
+        ("bart (classifier)", "onnx"),  # it reads the last end token
+        ("moonshine", "onnx"),
+        ("olmo", "onnx"),  # packed, it has no parameter left
+    ],
+)
+def test_an_unusual_family_s_graphs_compute_its_own_function(name, step, tmp_path):
+    assert sweep.Row(name, tmp_path, convert=False).cell(step) == (sweep.UNCONVERTED, "")

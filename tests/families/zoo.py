@@ -79,7 +79,7 @@ FAMILIES = {
             gemma2=_MIXED | {"sliding_window": 128},  # mlx-lm ignores it
             gemma3_text=_MIXED | {"query_pre_attn_scalar": 32},
             gemma3n_text=_MIXED | {"num_kv_shared_layers": 0, "laurel_rank": 32} | _NO_ZERO_ROW,
-            gemma4_text=_MIXED | {"global_head_dim": 64, "initializer_range": 0.03},
+            gemma4_text=_MIXED | {"global_head_dim": 64},
             gpt_oss=_MIXED,
             llama4_text={},
             deepseek_v3=_LATENT,
@@ -162,9 +162,11 @@ def transformers_model(name, **settings):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = getattr(hf, f"AutoModel{family.auto}").from_config(config)
-        for parameter in model.parameters():  # Gemma 3's projection starts as zeros
-            if parameter.dim() > 1 and not parameter.any():
+        for path, parameter in model.named_parameters():
+            if parameter.dim() > 1 and not parameter.any():  # Gemma 3's projection
                 torch.nn.init.normal_(parameter, std=0.1)
+            if name == "gemma4_text" and "q_norm" in path:  # it learns attention's scale here
+                torch.nn.init.constant_(parameter, len(parameter) ** -0.5)
     return model.eval()
 
 

@@ -1,6 +1,7 @@
 """Rewrites a captured graph into the few operators that are sound in 16-bit integers."""
 
 import math
+from typing import cast
 
 import torch
 from torch.fx import GraphModule, Node
@@ -72,6 +73,9 @@ def _fuse_tanh_gelu(cube: Node) -> None:
 
 def simplify(module: GraphModule) -> None:
     graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
+        pieces = cast(list[Node], node.args[0])  # Phi-3 appends an empty rest to its rotated part
+        node.update_arg(0, [piece for piece in pieces if piece.meta["val"].numel()] or pieces)
     for node in list(graph.nodes):
         if is_metadata_assertion(node.target):
             graph.erase_node(node)

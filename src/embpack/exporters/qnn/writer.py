@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from embpack.errors import InputError, InputTypeError
+from embpack.errors import InputError, InputTypeError, option
 from embpack.exporters.capture import capture, float32_inputs, graph_module
 from embpack.exporters.graph import find_tables, require_tables
 from embpack.exporters.job import ExportJob
@@ -75,6 +75,9 @@ def _translate_text_model(job: ExportJob) -> Any:
 def refusal(job: ExportJob) -> str | None:
     if job.kind != "causal":
         return None
+    if any(name.endswith(".experts") for name, _ in job.model.named_modules()):
+        problem = f"{type(job.model).__name__} routes tokens to experts, which qnn has no form for"
+        return f"{problem}; use {option('target', 'onnx')}"
     return state_refusal(job.model) or one_way_refusal(job.model)
 
 
