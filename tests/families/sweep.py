@@ -188,14 +188,14 @@ def table(results):
         cells = []
         for status, said in (results[name].get(step, ("not run", "")) for step in steps):
             if status == REFUSED:
-                family = zoo.FAMILIES[name].model_type if name in zoo.FAMILIES else name
-                reason = re.split("; |: convert|, and this is|, as node| in the tensor", said)[0]
-                reason = re.sub(rf" \(?{family}\b\)?", "", reason)[:200]
+                reason = re.split("; |: convert|, and this is|, as node", said)[0]
+                reason = re.sub(r"target \w+ cannot carry .*", "the target lacks this task", reason)
+                reason = re.sub(r" \(\w+\)|(?<=for a) \w+(?= model)", "", reason)[:200]
                 status = f"no ({reasons.setdefault(reason, len(reasons) + 1)})"
             cells.append(status)
         lines.append(f"| {name} | {results[name]['kind']} | {' | '.join(cells)} |")
     notes = [f"{number}. {reason}" for reason, number in reasons.items()]
-    return "\n".join([*lines, "", "The refusals, as embpack words them:", "", *notes])
+    return "\n".join([*lines, "", "The refusals, in short:", "", *notes])
 
 
 def main():

@@ -53,6 +53,7 @@ def _each(auto, names, **special):
 
 _TWO = {"num_hidden_layers": 2}
 _MIXED = _TWO | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
+_GEMMA3 = _MIXED | {"query_pre_attn_scalar": 32}
 _LATENT = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16, "head_dim": 16}
 _LATENT |= {"num_key_value_heads": 2}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
@@ -77,7 +78,7 @@ FAMILIES = {
             gpt_neox={"intermediate_size": 4 * WIDTH},
             qwen3_moe={"head_dim": 32},
             gemma2=_MIXED | {"sliding_window": 128},  # mlx-lm ignores it
-            gemma3_text=_MIXED | {"query_pre_attn_scalar": 32},
+            gemma3_text=_GEMMA3,
             gemma3n_text=_MIXED | {"num_kv_shared_layers": 0, "laurel_rank": 32} | _NO_ZERO_ROW,
             gemma4_text=_MIXED | {"global_head_dim": 64},
             gpt_oss=_MIXED,
@@ -111,7 +112,7 @@ FAMILIES = {
             "",
             llava=_SEEN | {"vision_feature_layer": -1},
             paligemma=_SEEN,
-            gemma3=_SEEN | {"text_config": _MIXED, "mm_tokens_per_image": 4},
+            gemma3=_SEEN | {"text_config": _GEMMA3, "mm_tokens_per_image": 4},
             idefics3={"image_token_id": IMAGE_ID},
             qwen2_vl=_QWEN_VL,
             qwen2_5_vl=_QWEN_VL,
