@@ -94,11 +94,11 @@ def encoder(folders: list[Path], languages: list[str], rounds: int, no_peer: boo
     files, tokenizers = {}, {}
     if not no_peer:
         source = read_manifest(folders[0]).source
-        files["int8"] = peer_of(source).with_suffix(".onnx")
-        tokenizers["int8"] = AutoTokenizer.from_pretrained(source)
-        if not files["int8"].exists():
+        files["peer"] = peer_of(source).with_suffix(".onnx")
+        tokenizers["peer"] = AutoTokenizer.from_pretrained(source)
+        if not files["peer"].exists():
             python = LOADERS / "python" / "bin" / "python"
-            subprocess.run([python, "-c", DYNAMIC_INT8, source, files["int8"]], check=True)
+            subprocess.run([python, "-c", DYNAMIC_INT8, source, files["peer"]], check=True)
     for folder in folders:
         files[folder.name] = folder / "onnx" / "model.onnx"
         tokenizers[folder.name] = AutoTokenizer.from_pretrained(folder)

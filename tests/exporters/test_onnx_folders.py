@@ -12,7 +12,10 @@ from embpack.evaluation.runners.onnx import open_onnx
 from embpack.exporters import overhead, refusal_of, run_export
 from embpack.exporters.checks import agreement_db
 from embpack.exporters.graphs import Graph
-from embpack.exporters.onnx.outliers import tables_without_outliers
+from embpack.exporters.onnx.blocks import StoredBlocks
+from embpack.exporters.onnx.nodes import Nodes
+from embpack.exporters.onnx.outliers import tables_with_outliers
+from embpack.exporters.onnx.products import token_product
 from embpack.exporters.onnx.sentences import load_later_modules
 from embpack.nn import QuantizedLinear
 
@@ -109,6 +112,21 @@ def test_a_layer_with_outliers_is_not_given_one_scale():
     layer = QuantizedLinear(embpack.quantize(torch.randn(16, 32), bits=8, group_size="row"))
     x = torch.randn(10, 32)
     graph = Graph(module=nn.Sequential(layer), inputs=(x,), input_names=["x"], output_names=["y"])
-    assert tables_without_outliers(graph, {"x": x}) == {layer.table.data.data_ptr()}
+    x[1] = 0
+    assert not tables_with_outliers(graph, {"x": x})
     x[0, 0] = 500
-    assert not tables_without_outliers(graph, {"x": x})
+    assert tables_with_outliers(graph, {"x": x}) == {layer.table.data.data_ptr()}
+
+
+def test_a_scale_for_each_token_keeps_those_beside_a_huge_one():
+    ir, table = pytest.importorskip("onnx_ir"), embpack.quantize(torch.randn(16, 32), bits=8)
+    x = torch.randn(10, 32) * torch.tensor([500, 0, *[1] * 8])[:, None]
+    given = ir.val("x", ir.DataType.FLOAT, x.shape)
+    nodes = Nodes(ir.Graph([given], [], nodes=[], opset_imports={"": 21}, name="product"))
+    nodes.graph.outputs.append(
+        token_product(StoredBlocks(nodes, "w", table, multiplied=False), given)
+    )
+    file = ir.to_proto(ir.Model(nodes.graph, ir_version=10)).SerializeToString()
+    found = torch.tensor(ort.InferenceSession(file).run(None, {"x": x.numpy()})[0])
+    assert not found[1].any()
+    assert agreement_db(x[2:] @ table.dequantize().T, found[2:]) > 35

@@ -66,7 +66,8 @@ class ComposedAdaptive(LoweredTable):
         coded, start = self.mean.new_zeros(ids.shape[0], len(self.mean)), 0
         for tier, count in zip(self.tiers, self.counts, strict=True):
             slots = (places - start).clamp(0, count - 1)
-            coded = torch.where((slots == places - start)[:, None], tier.lookup(slots), coded)
+            # ONNX Runtime's `Where` takes several times as long as this.
+            coded = coded + tier.lookup(slots) * (slots == places - start)[:, None].float()
             start += count
         rows = self.trailing(self.leading(coded) * self.signs) * self.gain + self.mean
         return rows * (places < start)[:, None].float()

@@ -45,10 +45,11 @@ class StandIn(LoweredTable):
 class Forms:
     portable: bool  # only the standard's operators
     fast: bool  # the runtime may round a product's input to 8 bits
-    integer: Container[int] = ()  # by address, the tables whose whole input may share one scale
+    integer: bool = False  # layers multiply int8 by uint8
+    outliers: Container[int] = ()  # by address, the tables whose input is scaled for each token
 
     def _is_integer(self, use: GraphTable) -> bool:
-        return use.table.data.data_ptr() in self.integer and not use.looked_up
+        return self.integer and not use.looked_up
 
     def _lookup(self, table: StoredBlocks, ids: Any) -> Any:
         # The standard one also keeps the scales in 16 bits, and loads in every release.
@@ -57,7 +58,8 @@ class Forms:
 
     def _product(self, table: StoredBlocks, x: Any, use: GraphTable) -> Any:
         if self._is_integer(use):
-            return products.integer_product(table, x)
+            by_token = use.table.data.data_ptr() in self.outliers
+            return (products.token_product if by_token else products.integer_product)(table, x)
         if self.portable:
             return products.standard_product(table, x)
         return products.block_product(

@@ -12,6 +12,7 @@ from embpack.exporters.onnx.nodes import INT8
 from embpack.formats.packing import pack_bits, unpack_bits
 
 INT8_ACTIVATIONS = 4  # MatMulNBits's accuracy level: each block of its input is rounded to 8 bits
+_LEAST_PEAK = 1e-20  # a token may be all zeros
 
 
 def _with_remainder(table: StoredBlocks, x: Any, product: Any) -> Any:
@@ -92,3 +93,11 @@ def integer_product(table: StoredBlocks, x: Any) -> Any:
     codes, scale, zero_point = op.outputs(3, "DynamicQuantizeLinear", x)
     sums = op("MatMulInteger", codes, weights, zero_point)
     return op("Mul", op.floats(sums), op("Mul", scale, stored_steps))
+
+
+def token_product(table: StoredBlocks, x: Any) -> Any:
+    """`integer_product` of tokens that are first brought to one size."""
+    op = table.nodes
+    lowest, highest = op("ReduceMin", x, [-1]), op("ReduceMax", x, [-1])  # quicker than `Abs`
+    peaks = op("Max", highest, op("Neg", lowest), _LEAST_PEAK)
+    return op("Mul", integer_product(table, op("Div", x, peaks)), peaks)

@@ -15,7 +15,7 @@ from embpack.exporters.onnx.attention import with_fused_attention
 from embpack.exporters.onnx.folder import write_settings
 from embpack.exporters.onnx.forms import Forms, StandIn
 from embpack.exporters.onnx.nodes import Nodes, finish, store_halves
-from embpack.exporters.onnx.outliers import tables_without_outliers
+from embpack.exporters.onnx.outliers import tables_with_outliers
 from embpack.exporters.onnx.releases import oldest_runtime
 from embpack.exporters.onnx.saving import save
 from embpack.exporters.onnx.sentences import undescribed_part
@@ -49,7 +49,8 @@ def _forms(job: ExportJob, graph: Graph) -> Forms:
         return Forms(portable=job.portable, fast=job.folder)
     feeds = trial_batch(job, TRIAL_TOKENS)
     feeds["token_type_ids"] = feeds["input_ids"] * 0
-    return Forms(portable=job.portable, fast=True, integer=tables_without_outliers(graph, feeds))
+    outliers = tables_with_outliers(graph, feeds)
+    return Forms(portable=job.portable, fast=True, integer=True, outliers=outliers)
 
 
 def convert(graph: Graph, job: ExportJob) -> tuple[Any, list[StandIn]]:
