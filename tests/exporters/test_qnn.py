@@ -138,6 +138,18 @@ def test_an_encoder_pools_only_its_tokens(random_model, word_tokenizer, tmp_path
     assert decibels(expected, open_exported(path).runner.embed(texts)) > 35
 
 
+class UnitRows(QuantizedEmbedding):
+    def forward(self, ids):
+        return nn.functional.normalize(super().forward(ids), dim=-1)
+
+
+def test_vectors_are_normalized_as_a_sentence_model_s_are(tmp_path):
+    weight = torch.randn(60, 64) * torch.linspace(0.2, 1, 60)[:, None]
+    model, ids = UnitRows(embpack.quantize(weight, bits=8, target="qnn")), torch.arange(60)[None]
+    path = embpack.export(model, ids, tmp_path / "unit.onnx", target="qnn")
+    assert decibels(model(ids), on_htp(path, ids=ids)[0]) > 45
+
+
 def test_a_recipe_s_own_grids_are_kept(tmp_path):
     model, x = QuantizedLinear(embpack.quantize(torch.randn(32, 32))), torch.randn(4, 32)
     for place, scale in (("act_in", 2e-4), ("act_out", 1e-4)):  # the second clips

@@ -56,6 +56,21 @@ def _fuse_rms_norm(node: Node) -> None:
     last.target, last.args = aten.rms_norm.default, (x, [width], weight, epsilon)
 
 
+def _fuse_unit_length(norm: Node) -> None:
+    """`F.normalize` over the last dimension is an RMS norm, over the root of the width."""
+    x, chain = cast(Node, norm.args[0]), [norm]
+    for target in (aten.clamp_min.default, aten.expand_as.default, aten.div.Tensor):
+        users = list(chain[-1].users)
+        if len(users) != 1 or users[0].target is not target:
+            return
+        chain.append(users[0])
+    *others, width = x.meta["val"].shape
+    spread, last = chain[-2:]
+    if norm.args[1:] in [(2, [dim], True) for dim in (-1, len(others))] and last.args[0] is x:
+        spread.target, spread.args = aten.rms_norm.default, (x, [width], None, 1e-12)
+        last.target, last.args = _MUL, (spread, width**-0.5)
+
+
 def _fuse_tanh_gelu(cube: Node) -> None:
     """GPT-2 spells out `0.5 * x * (1 + tanh(c * (x + 0.044715 * x ** 3)))`, cube and all."""
     x, chain = cube.args[0], [cube]
@@ -87,5 +102,7 @@ def simplify(module: GraphModule) -> None:
             _fuse_rms_norm(node)
     for node in [node for node in graph.nodes if node.target is aten.pow.Tensor_Scalar]:
         _fuse_tanh_gelu(node)
+    for node in graph.find_nodes(op="call_function", target=aten.linalg_vector_norm.default):
+        _fuse_unit_length(node)
     graph.eliminate_dead_code()
     module.recompile()
