@@ -143,3 +143,13 @@ def test_only_targets_that_carry_the_kind_are_listed():
     model = zoo.transformers_model("camembert")
     embpack.quantize_model(model, bits=8, method="minmax", target="gguf")
     assert exporters.targets_for(model) == ["onnx", "executorch"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "listed"), [(None, False), ("8a8w", False), ("w8", True), ("16a8w", True)]
+)
+def test_qnn_is_listed_only_with_integer_layers_and_wide_activations(recipe, listed):
+    model = zoo.transformers_model("llama")
+    settings = {"recipe": recipe, "fast": True} if recipe else {"bits": 8, "method": "minmax"}
+    embpack.quantize_model(model, target="qnn", **settings)
+    assert ("qnn" in exporters.targets_for(model)) == listed

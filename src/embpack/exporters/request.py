@@ -20,6 +20,8 @@ from embpack.formats.targets import targets_taking
 from embpack.integrations.kinds import kind_of
 from embpack.integrations.sentence_transformers import is_sentence_transformer
 from embpack.integrations.transformers.structure import is_transformers_model, outermost_models
+from embpack.nn import QuantizedModule, module_kind
+from embpack.nn.activations import ActivationQuantizer, StaticQuantizer
 from embpack.nn.swap import packed_tables
 from embpack.torch_internals import uncompiled
 
@@ -143,6 +145,12 @@ def refusal_of(
     return None
 
 
+def _suits_an_npu(module: nn.Module) -> bool:
+    if isinstance(module, ActivationQuantizer):
+        return isinstance(module, StaticQuantizer) and (module.low, module.high) == (0, 2**16 - 1)
+    return isinstance(module, QuantizedModule) or module_kind(module) != "linear"
+
+
 def targets_for(model: nn.Module, tokenizer: Any = None) -> list[str]:
     """The targets that take a quantized model as it is: its tables' formats, and its kind."""
     tables = [(table.format, table.data) for table in packed_tables(model).values()]
@@ -150,6 +158,8 @@ def targets_for(model: nn.Module, tokenizer: Any = None) -> list[str]:
     model = uncompiled(model)
     if not (is_transformers_model(model) or is_sentence_transformer(model)):
         return targets  # it comes with example inputs
+    if not all(map(_suits_an_npu, model.modules())):
+        targets = [name for name in targets if name != "qnn"]
     tokenizer = tokenizer_of(model, tokenizer)
     return [
         name
