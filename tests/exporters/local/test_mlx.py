@@ -30,6 +30,15 @@ FAMILIES = {
         "sliding_window": 8,
         "layer_types": ["sliding_attention", "full_attention"],
     },
+    "gemma4_text": {
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": 400,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
     "phi3": {},
     "gpt2": {},
     "gpt_neox": {"intermediate_size": 256},
@@ -96,15 +105,10 @@ def test_each_module_keeps_its_own_width_and_exact_values(tmp_path, tiny, tokeni
     assert steps[0].token in logits.topk(2).indices
 
 
-@pytest.mark.parametrize("family", ["llama"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_a_size_bounds_the_file_of_a_fitted_model(tmp_path, tiny, tokenizers, family):
-    experts = {
-        "num_local_experts": 3,
-        "num_experts_per_tok": 3,
-        "moe_intermediate_size": 32,
-        "head_dim": 16,
-    }
-    model = tiny(family, num_hidden_layers=1, **experts if family != "llama" else {})
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "head_dim": 16}
+    model = tiny(family, **experts) if family == "gpt_oss" else tiny(family, num_hidden_layers=1)
     size = sum(parameter.numel() for parameter in model.parameters()) * 6 // 8
     size += overhead(model, "mlx", tokenizer=tokenizers["bytes"])
     embpack.quantize_model(

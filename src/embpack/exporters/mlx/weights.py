@@ -104,7 +104,11 @@ def _checkpoint(network: Any, rows: RowNumbers) -> dict[str, Tensor]:
         if id(blank) not in seen:  # a tied head is saved once
             state[name] = own[name] if name in own else _fused_experts(name, blank, own, skeleton)
         seen.add(id(blank))
-    return as_checkpoint(skeleton, state)
+    state = as_checkpoint(skeleton, state)
+    if network.config.model_type == "gpt_oss":  # mlx-lm knows only the MXFP4 release's layout
+        experts = [name for name, tensor in state.items() if tensor.dim() == 3]
+        state.update({f"{name}.weight": state.pop(name).mT for name in experts})
+    return state
 
 
 def _fused_experts(name: str, blank: Tensor, own: dict[str, Tensor], skeleton: Any) -> Tensor:
