@@ -5,6 +5,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 TEST_OPTIONS := --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 export PATH := $(BIN):$(PATH)
+# With this set, each process would compile torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: families demo test pytest lint latest gate gate-table gate-recipe nightly fuzz arm sanitized
 
