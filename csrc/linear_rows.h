@@ -39,6 +39,11 @@ struct Step {
 constexpr int kRowsAtOnce = 4;  // they share the loads of the activations
 constexpr int kPrefetchBytes = 2048;
 
+// Only as far as the second cache, which is 15% faster from memory than into the first.
+INLINE void prefetch_stream(const u8* at) {
+  __builtin_prefetch(reinterpret_cast<const void*>(u64(at) + kPrefetchBytes), 0, 2);
+}
+
 // What is known of kLanes rows before their lanes are added up.
 struct RowSums {
   Floats totals[kLanes];
@@ -85,7 +90,7 @@ NOINLINE void dot_groups(const RowProduct& product, const u8* const* starts, int
       const i64 block_end = min(bytes, at + block_bytes);
       do {
         UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
-          prefetch(rows[r] + at, kPrefetchBytes);
+          prefetch_stream(rows[r] + at);
           typename Sum::Codes codes[S::kVectors];
           reader.unpack(rows[r] + at, at == 0, codes);
           results[r] = fma(total_of<Sum>(codes, words), permute(scales[r], *lane_groups), results[r]);
@@ -116,7 +121,7 @@ NOINLINE void dot_whole(const RowProduct& product, const u8* const* starts, int 
       Sum running[kRowsAtOnce];
       do {
         UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
-          prefetch(rows[r] + at, kPrefetchBytes);
+          prefetch_stream(rows[r] + at);
           typename Sum::Codes codes[S::kVectors];
           reader.unpack(rows[r] + at, at == 0, codes);
           UNROLL for (int v = 0; v < S::kVectors; ++v) running[r].add(codes[v], words + v * Sum::kWords);

@@ -15,7 +15,7 @@ bool read_only(const Table& table, Array bytes, Array ids, int threads) {
       for (i64 line = begin; line < end; ++line)
         UNROLL for (int stream = 0; stream < kRowsAtOnce; ++stream) {
           const u8* from = bytes.data + 64 * (stream * part + line);
-          prefetch(from, kPrefetchBytes);
+          prefetch_stream(from);
           UNROLL for (int at = 0; at < 64; at += kBytes) seen ^= load<Ints>(from + at);
         }
       keep(seen);
