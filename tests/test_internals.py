@@ -8,6 +8,7 @@ import transformers as hf
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import initialization
 
 from embpack import torch_internals as ours
 from embpack.integrations.transformers import internals
@@ -159,7 +160,7 @@ def test_mark_initialized_and_ignore_unexpected_keys(llama, tmp_path):
     assert hf.LlamaModel.from_pretrained(tmp_path, output_loading_info=True)[1]["unexpected_keys"]
     assert not Marked.from_pretrained(tmp_path, output_loading_info=True)[1]["unexpected_keys"]
     internals.mark_initialized(kept := nn.Parameter(torch.ones(3)))
-    assert hf.initialization.zeros_(kept).all()
+    assert initialization.zeros_(kept).all()
 
 
 def test_execution_device():

@@ -70,7 +70,7 @@ class Branching(nn.Module):
         (nn.Embedding(4, 4), None, "m.onnx", {}, "needs example inputs"),
         (nn.Embedding(4, 4), None, "m.onnx", {"target": "tflite"}, "one of onnx, qnn"),
         (nn.Embedding(4, 4), None, "m.onnx", {"soc": "SM8650"}, "only to qnn"),
-        (nn.Embedding(4, 4), None, "m.safetensors", {}, "such as m.onnx"),
+        (nn.Embedding(4, 4), None, "m.safetensors", {"target": "qnn"}, "such as m.onnx"),
         (Branching(), torch.ones(3), "m.onnx", {}, "cannot trace"),
     ],
 )
@@ -82,7 +82,7 @@ def test_wrong_calls_name_their_cause(tmp_path, model, inputs, name, options, me
 
 
 def test_a_missing_package_names_its_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    monkeypatch.setitem(sys.modules, "onnxscript.optimizer", None)
     model = QuantizedEmbedding(embpack.quantize(torch.randn(8, 32)))
     with pytest.raises(ImportError, match=r"\[onnx\]"):
         embpack.export(model, torch.arange(3), tmp_path / "model.onnx")

@@ -150,6 +150,6 @@ def test_only_targets_that_carry_the_kind_are_listed():
 )
 def test_qnn_is_listed_only_with_integer_layers_and_wide_activations(recipe, listed):
     model = zoo.transformers_model("llama")
-    settings = {"recipe": recipe, "fast": True} if recipe else {"bits": 8, "method": "minmax"}
+    settings = {"recipe": recipe} if recipe else {"bits": 8, "method": "minmax"}
     embpack.quantize_model(model, target="qnn", **settings)
     assert ("qnn" in exporters.targets_for(model)) == listed

@@ -64,7 +64,9 @@ def calls_on(table, values, index):
             expected = F.linear(x, values, bias)
             yield LINEAR, (table.data, x, bias, False, 0), expected, 3e-4
             # With 8 bits; and with every row rescored, which leaves no trace of them.
-            yield LINEAR, (table.data, x, bias, True, 0), expected, 5e-2
+            steps = x.abs().max() / 127 * values.norm(dim=1).max()  # a few results may all cancel
+            tolerance = max(5e-2, float(2 * steps / expected.abs().max()))
+            yield LINEAR, (table.data, x, bias, True, 0), expected, tolerance
             yield LINEAR, (table.data, x, bias, True, 70), expected, 3e-4
     if packed:
         weight, search = torch.randn(5, table.width), index % 2

@@ -60,7 +60,7 @@ def test_data_loader_workers(large):
 
 
 def test_the_environment_forces_a_path():
-    code = "from embpack import kernels as k; print(k.instruction_set(), k.cpu.forced_activations)"
+    code = "from embpack import kernels as k; print(k.instruction_set(), k.precision.forced)"
     environment = os.environ | {"EMBPACK_ISA": "portable", "EMBPACK_EXACT": "1"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert printed.split() == ["portable", "exact"]

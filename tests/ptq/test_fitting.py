@@ -45,12 +45,16 @@ def test_folded_scales_keep_the_function(make_lm, ids, sqnr, kind):
 @torch.no_grad()
 def test_each_stage_of_the_fit_helps_on_new_text(data_dir, monkeypatch):
     model = load_checkpoint(data_dir / "llama2c/stories260K.bin")
-    samples = sample_ids(model, count=96, length=48)
-    exact = model(samples[48:]).logits.log_softmax(-1)
+    # Knowing the blocks gains a few percent, which the luck of one draw can hide.
+    draws = [sample_ids(model, count=96, length=48, seed=seed) for seed in range(4)]
 
     def divergence(**options):
-        fitted = quantized(model, "w4", [samples[:48]], bits=8, **options)
-        return (exact.exp() * (exact - fitted(samples[48:]).logits.log_softmax(-1))).sum()
+        total = 0
+        for known, new in (samples.split(48) for samples in draws):
+            exact = model(new).logits.log_softmax(-1)
+            fitted = quantized(model, "w4", [known], bits=8, **options)
+            total += (exact.exp() * (exact - fitted(new).logits.log_softmax(-1))).sum()
+        return total
 
     whole, plain = divergence(), divergence(overrides={"*_proj.weight": {"observer": "search"}})
     monkeypatch.setattr("embpack.integrations.kinds.plain.describe_block", lambda module: None)

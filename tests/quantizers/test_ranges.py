@@ -154,7 +154,7 @@ def test_a_target_narrows_the_choices():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"bits": 5}, "bits must be"),
+        ({"bits": 7}, "bits must be"),
         ({"bits": 4, "budget": 4}, "not both"),
         ({"budget": 1.0}, "from 1.25 to 8.5"),
         ({"budget": float("nan")}, "from 1.25 to 8.5"),

@@ -172,7 +172,7 @@ def test_a_damaged_row_map_is_found_on_load(path):
 def test_wrong_calls_are_explained(table, path):
     with pytest.raises(FileNotFoundError, match="saved"):
         embpack.load(path)
-    with pytest.raises(FileNotFoundError, match="holds neither"):
+    with pytest.raises(FileNotFoundError, match=r"no config\.json"):
         embpack.load(path.parent)
     with pytest.raises(TypeError, match="not Tensor"):
         embpack.save(torch.ones(2), path)

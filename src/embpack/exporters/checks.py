@@ -45,7 +45,7 @@ def agreement_db(expected: Tensor, found: Tensor) -> float:
     """Signal to noise. Infinities and NaN must stand in the same places, and then do not count."""
     if expected.shape != found.shape:
         return -math.inf
-    expected, found = expected.double(), found.double()
+    expected, found = expected.detach().double(), found.detach().double()
     same = (expected == found) | (expected.isnan() & found.isnan())
     noise = (expected - found).where(~same, 0).norm()
     # Some models forbid a token by the lowest float, which would drown any noise.

@@ -92,7 +92,8 @@ def _doubt_a_float_adapter(
     config = tuner.peft_config[adapter_name]
     if config.inference_mode and _is_rescaled(model):
         origins = (getattr(m.config, "quantization_config", None) for m in outermost_models(model))
-        if (base := config.base_model_name_or_path) in (getattr(o, "source", "") for o in origins):
+        base = config.base_model_name_or_path
+        if base and base in (getattr(origin, "source", None) for origin in origins):
             warnings.warn(
                 f"this adapter names {base} as its base, and quantizing rescaled the layers' "
                 "channels. If it was trained on the float model, its results here are wrong: "

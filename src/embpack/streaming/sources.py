@@ -48,7 +48,7 @@ def is_source(path: Path) -> bool:
 def open_source(path: Path) -> Source:
     """Reads the description of what is there, and none of the values."""
     if not path.exists():
-        raise MissingFileError(f"there is no {path}")
+        raise MissingFileError(f"no such file or folder: {path}")
     kind = describe_file(path)
     if kind == TORCH_ARCHIVE:
         return _open_state_dict(path)

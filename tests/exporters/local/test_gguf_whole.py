@@ -113,7 +113,7 @@ def test_a_size_bounds_the_file_of_a_fitted_model(tmp_path, tiny, tokenizers):
     embpack.quantize_model(model, size="0.08MB", target="gguf", tokenizer=tokenizer, fast=True)
     exported = export(model, tokenizer, tmp_path)
     assert 0.95 * 80_000 < exported.size <= 80_000
-    assert passed(exported)
+    assert [check.status for check in exported.checks] == ["passed"] * 3  # the last is the size
     assert "output.weight" not in [tensor.name for tensor in gguf.GGUFReader(exported.path).tensors]
 
 

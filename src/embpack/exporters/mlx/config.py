@@ -22,9 +22,10 @@ def _older_spellings(config: dict[str, Any]) -> dict[str, Any]:
         older["n_ctx"] = config["n_positions"]
     if {"sliding_attention", "full_attention"} == set(layers := config.get("layer_types") or ()):
         older["sliding_window_pattern"] = layers.index("full_attention") + 1
-    if config.get("model_type") == "gemma4_text":  # only its global layers have their own
+    if config.get("model_type") == "gemma4_text":
+        older.pop("rope_scaling", None)  # mlx-lm reads the new key, and transformers refuses both
         own = config | next(iter((config.get("per_layer_config") or {}).values()), {})
-        older["global_head_dim"] = own["head_dim"]
+        older["global_head_dim"] = own["head_dim"]  # only the global layers have their own
         older["num_global_key_value_heads"] = own["num_key_value_heads"]
     return {key: value for key, value in older.items() if value is not None}
 
