@@ -9,6 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 import embpack
 from embpack.evaluation.runners.files import open_exported
 from embpack.evaluation.runners.onnx import StepRunner
+from embpack.exporters import run_export
 from embpack.exporters.qnn import runtime
 from embpack.integrations.kinds.encoder import EncoderRunner
 from embpack.integrations.llama2c import load_checkpoint, load_tokenizer
@@ -146,8 +147,9 @@ class UnitRows(QuantizedEmbedding):
 def test_vectors_are_normalized_as_a_sentence_model_s_are(tmp_path):
     weight = torch.randn(60, 64) * torch.linspace(0.2, 1, 60)[:, None]
     model, ids = UnitRows(embpack.quantize(weight, bits=8, target="qnn")), torch.arange(60)[None]
-    path = embpack.export(model, ids, tmp_path / "unit.onnx", target="qnn")
-    assert decibels(model(ids), on_htp(path, ids=ids)[0]) > 45
+    exported = run_export(model, ids, tmp_path / "unit.onnx", target="qnn")
+    assert decibels(model(ids), on_htp(exported.path, ids=ids)[0]) > 45
+    assert exported.size == sum(file.stat().st_size for file in tmp_path.glob("unit_ctx*"))
 
 
 def test_a_recipe_s_own_grids_are_kept(tmp_path):

@@ -185,11 +185,12 @@ def run_export(
             )
         files = written_files(draft, path)
     aside = None if folder else companion_folder(path)
+    shipped = [file for file in files if aside not in file.parents]
     return Exported(
         path=path,
         task=job.task,
         files=files,
-        size=sum(size for file, size in files.items() if aside not in file.parents),
+        size=sum(files[file] for file in shipped if not (exporter.compiled and file == path)),
         checks=checks,
         notes=needs + notes_on(job),
         loading_lines=implementation.loading_lines(job, path),

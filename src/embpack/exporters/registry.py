@@ -46,6 +46,7 @@ class Exporter:
     folder: bool = False  # it writes a folder at any path that lacks the suffix
     folder_tasks: tuple[str, ...] = ()  # if any, the folder is a model in the hub's layout
     evaluated: bool = False  # `embpack eval` runs its files, so they get a companion folder
+    compiled: bool = False  # users ship what is compiled from its file, and not that file too
 
     def writes_folder(self, path: Path) -> bool:
         return self.folder and not (self.suffix and path.suffix.lower() == self.suffix)
@@ -65,6 +66,7 @@ EXPORTERS = {
         suffix=".onnx",
         tasks=(GENERATION, VECTORS),
         evaluated=True,
+        compiled=True,
     ),
     "executorch": Exporter(
         options=("dynamic_shapes", "max_seq_len"),
