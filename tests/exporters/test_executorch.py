@@ -163,7 +163,7 @@ def language_model(tmp_path_factory):
     return model, export(model, None, path, target="executorch")
 
 
-def test_a_language_model_matches_pytorch_through_its_cache(language_model):
+def test_a_language_model_matches_pytorch_through_its_cache(language_model, capfd):
     model, path = language_model
     assert set(model.lm_head.table.tiers) == {2, 4, 8}
     exported = open_exported(path).runner
@@ -175,6 +175,7 @@ def test_a_language_model_matches_pytorch_through_its_cache(language_model):
         # An activation on a rounding boundary may fall either way.
         assert errors.median() < 1e-3
         assert errors.max() < 0.03
+    assert "allocator" not in capfd.readouterr().err
     with pytest.raises(IndexError, match="500"):
         exported.feed(torch.tensor([500]))
 

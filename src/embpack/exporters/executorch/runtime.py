@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from embpack.errors import InputError
-from embpack.exporters.quiet import quiet
+from embpack.exporters.quiet import quiet, without_native_notice
 from embpack.extras import require
 
 
@@ -46,4 +46,6 @@ class Program:
         if method not in self._program.method_names:
             raise InputError(f"{self._path} has no method {method}: embpack did not export it")
         given = [x.contiguous() if isinstance(x, Tensor) else x for x in inputs]
-        return list(self._program.load_method(method).execute(given))
+        # The attention operator says so in every layer of every call, and then uses the heap.
+        with without_native_notice(b"No temp allocator provided"):
+            return list(self._program.load_method(method).execute(given))
