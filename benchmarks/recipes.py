@@ -1,7 +1,6 @@
-"""What the --ptq recipes cost in quality, time and memory, and how fast w4 decodes.
+"""What the --ptq recipes cost in quality, time and memory.
 
     python benchmarks/recipes.py quality 16a4w 16a8w    # SmolLM2-135M-Instruct on WikiText-2 test
-    python benchmarks/recipes.py decode                 # w4 against float32, interleaved
     python benchmarks/recipes.py stories110m            # a random checkpoint of that shape
 
 WikiText-2 comes from EMBPACK_DATA. Models are written under --work, and reused if they are there.
@@ -10,7 +9,6 @@ WikiText-2 comes from EMBPACK_DATA. Models are written under --work, and reused 
 import argparse
 import math
 import os
-import statistics
 import struct
 import subprocess
 import sys
@@ -20,10 +18,7 @@ from pathlib import Path
 import torch
 
 import embpack
-from embpack.evaluation import twin
-from embpack.integrations.kinds.causal import CausalRunner
 from embpack.integrations.llama2c.shape import Shape
-from embpack.integrations.opening import open_model
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("EMBPACK_DATA", ROOT.parent / "shared" / "data"))
@@ -76,29 +71,6 @@ def quality(options: argparse.Namespace) -> None:
         )
 
 
-def tokens_a_second(runner: CausalRunner, count: int = 32) -> float:
-    runner.reset()
-    logits = runner.feed(torch.arange(100, 132))
-    start = time.perf_counter()
-    for _ in range(count):
-        logits = runner.feed(logits[-1:].argmax(1))
-    return count / (time.perf_counter() - start)
-
-
-def decode(options: argparse.Namespace) -> None:
-    model = open_model(options.model, dtype=torch.float32).model
-    # Speed depends on the format alone, so the weights need no calibration.
-    packed = embpack.prepare(twin(model), "w4", overrides={"*.weight": {"observer": "search"}})
-    runners = CausalRunner(model), CausalRunner(embpack.convert(packed))
-    _, *rounds = ([tokens_a_second(runner) for runner in runners] for _ in range(8))
-    floats, ours = (statistics.median(speeds) for speeds in zip(*rounds, strict=True))
-    ratio = statistics.median(second / first for first, second in rounds)
-    print(
-        f"== w4 {ours:.1f} and float32 {floats:.1f} tokens a second: {ratio:.2f} times as fast, "
-        f"on {torch.get_num_threads()} threads"
-    )
-
-
 def write_random_checkpoint(path: Path, shape: Shape) -> None:
     sizes = [value for value in vars(shape).values() if isinstance(value, int)]
     torch.manual_seed(0)
@@ -130,7 +102,7 @@ def stories110m(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (quality, decode, stories110m)}
+    parts = {part.__name__: part for part in (quality, stories110m)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
