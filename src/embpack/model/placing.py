@@ -23,7 +23,7 @@ def rough_products(allowed: bool = True) -> Iterator[None]:
 
     It is for sums over many tokens. A whole forward would lose its rotary angles to it.
     """
-    matmul: Any = torch.backends.mkldnn.matmul
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = matmul.fp32_precision
     matmul.fp32_precision = "bf16" if allowed and has_native_bfloat16() else before
     try:
