@@ -115,6 +115,7 @@ def test_the_task_picks_the_output(name, task, folder, output):
             None,
             r"cannot carry Whisper.*speech-recognition\); use target=.onnx",
         ),
+        ("whisper", "executorch", None, "cannot carry"),
         ("camembert", "gguf", None, "cannot carry"),
         ("camembert", "onnx", "fill-mask", "its tasks are token-classification and feature-ex"),
         ("camembert", "onnx", "summary", "task must be one of"),
@@ -153,3 +154,7 @@ def test_qnn_is_listed_only_with_integer_layers_and_wide_activations(recipe, lis
     settings = {"recipe": recipe} if recipe else {"bits": 8, "method": "minmax"}
     embpack.quantize_model(model, target="qnn", **settings)
     assert ("qnn" in exporters.targets_for(model)) == listed
+
+
+def test_a_static_model_is_refused_for_an_npu(tmp_path):
+    assert "no layers for an NPU" in exporters.refusal_of(packed("static", tmp_path), "qnn")

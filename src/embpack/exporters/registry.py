@@ -13,7 +13,6 @@ from embpack.exporters.tasks import (
     ONE_GRAPH_TASKS,
     TASKS,
     TOWERS,
-    TRANSCRIPTION,
     TRANSLATION,
     VECTORS,
 )
@@ -71,7 +70,8 @@ EXPORTERS = {
     "executorch": Exporter(
         options=("dynamic_shapes", "max_seq_len"),
         suffix=".pte",
-        tasks=(*ONE_GRAPH_TASKS, TRANSLATION, TRANSCRIPTION, TOWERS),
+        # No speech: its planned memory is bounded in tokens, and a sound is longer than that.
+        tasks=(*ONE_GRAPH_TASKS, TRANSLATION, TOWERS),
         evaluated=True,
     ),
     "circle": Exporter(

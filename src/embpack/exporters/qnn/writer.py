@@ -20,6 +20,7 @@ from embpack.exporters.qnn.simplify import simplify
 from embpack.exporters.qnn.translation import Translation
 from embpack.exporters.wrappers import one_way_refusal, planned_tokens, state_refusal
 from embpack.formats.packed import check_count
+from embpack.integrations.transformers.structure import outermost_models
 from embpack.torch_internals import tree_leaves
 
 DEFAULT_LENGTH = 128
@@ -73,6 +74,8 @@ def _translate_text_model(job: ExportJob) -> Any:
 
 
 def refusal(job: ExportJob) -> str | None:
+    if job.kind != "module" and not outermost_models(job.model):
+        return f"a static model has no layers for an NPU; use {option('target', 'onnx')}"
     if job.kind != "causal":
         return None
     if any(name.endswith(".experts") for name, _ in job.model.named_modules()):
