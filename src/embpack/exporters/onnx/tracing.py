@@ -52,11 +52,14 @@ def trace(graph: Graph) -> tuple[Any, list[StandIn]]:
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).splitlines()[0]
             raise InputError(f"PyTorch cannot convert this model to ONNX: {cause}") from error
-        optimizer.optimize_ir(
-            converted.model,
-            output_size_limit=MOST_FOLDED_VALUES,
-            should_fold=_keep_tables_as_stored,
-        )
+        try:
+            optimizer.optimize_ir(
+                converted.model,
+                output_size_limit=MOST_FOLDED_VALUES,
+                should_fold=_keep_tables_as_stored,
+            )
+        except RuntimeError as error:  # whose text only lists onnxscript's passes
+            raise InputError("onnxscript's optimizer fails on this model's graph") from error
     # Stack traces would put the user's paths into the file, and megabytes with them.
     require("onnx_ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(converted.model)
     return converted.model, stand_ins
