@@ -17,6 +17,7 @@ from embpack.exporters.job import ExportJob
 from embpack.exporters.quiet import quiet
 from embpack.exporters.sizes import graph_bytes
 from embpack.exporters.wrappers import planned_tokens, vocabulary_of
+from embpack.integrations.transformers.structure import outermost_models
 from embpack.torch_internals import tree_leaves
 
 DEFAULT_TOKENS = 512
@@ -102,6 +103,9 @@ def _lowered(graph: Graph) -> ExportedProgram:
 
 
 def refusal(job: ExportJob) -> str | None:
+    if any(inner.config.model_type == "deberta-v2" for inner in outermost_models(job.model)):
+        problem = "ExecuTorch converts DeBERTa-v2, but fails to allocate its tensors on loading"
+        return f"{problem}; use {option('target', 'onnx')}"
     return attention_refusal(job.model) if job.kind == "causal" else None
 
 
