@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from whole_models import SMOL, Judge, describe, five_texts, folder_bytes
 
 import embpack
+from embpack.evaluation.divergence import Divergence
 from embpack.exporters.mlx.runtime import MlxModel
 
 
@@ -40,8 +41,8 @@ def decoded(folder: Path, reference: Any) -> Any:
 
 
 def kl(expected: Tensor, found: Tensor) -> float:
-    gap = expected.log_softmax(1) - found.log_softmax(1)
-    return float((expected.softmax(1) * gap).sum(1).mean())
+    (divergence := Divergence()).add(found, expected)
+    return divergence.kl
 
 
 def short_text(folder: Path, model: Any, reference: Any, ids: Tensor) -> str:

@@ -56,14 +56,23 @@ def _fuse_rms_norm(node: Node) -> None:
     last.target, last.args = aten.rms_norm.default, (x, [width], weight, epsilon)
 
 
-def _fuse_unit_length(norm: Node) -> None:
-    """`F.normalize` over the last dimension is an RMS norm, over the root of the width."""
-    x, chain = cast(Node, norm.args[0]), [norm]
-    for target in (aten.clamp_min.default, aten.expand_as.default, aten.div.Tensor):
+def _sole_users(first: Node, *targets: object) -> list[Node]:
+    """`first` and each node's only user in turn, if those call `targets`. Otherwise empty."""
+    chain = [first]
+    for target in targets:
         users = list(chain[-1].users)
         if len(users) != 1 or users[0].target is not target:
-            return
+            return []
         chain.append(users[0])
+    return chain
+
+
+def _fuse_unit_length(norm: Node) -> None:
+    """`F.normalize` over the last dimension is an RMS norm, over the root of the width."""
+    x = cast(Node, norm.args[0])
+    chain = _sole_users(norm, aten.clamp_min.default, aten.expand_as.default, aten.div.Tensor)
+    if not chain:
+        return
     *others, width = x.meta["val"].shape
     spread, last = chain[-2:]
     if norm.args[1:] in [(2, [dim], True) for dim in (-1, len(others))] and last.args[0] is x:
@@ -73,12 +82,9 @@ def _fuse_unit_length(norm: Node) -> None:
 
 def _fuse_tanh_gelu(cube: Node) -> None:
     """GPT-2 spells out `0.5 * x * (1 + tanh(c * (x + 0.044715 * x ** 3)))`, cube and all."""
-    x, chain = cube.args[0], [cube]
-    for target in (_MUL, _ADD, _MUL, aten.tanh.default, _ADD, _MUL):
-        users = list(chain[-1].users)
-        if len(users) != 1 or users[0].target is not target:
-            return
-        chain.append(users[0])
+    x, chain = cube.args[0], _sole_users(cube, _MUL, _ADD, _MUL, aten.tanh.default, _ADD, _MUL)
+    if not chain:
+        return
     half, last = chain[-1].all_input_nodes[0], chain[-1]
     numbers = [arg for node in (*chain, half) for arg in node.args if isinstance(arg, float)]
     reads_x = half.target is _MUL and x in half.args and x in chain[2].args
