@@ -102,10 +102,12 @@ void encode(const Format& format, Capsule weight, Capsule out, Capsule peaks, bo
 }
 
 void round_with_feedback(int bits, int width, bool trellis, Capsule values, Capsule codes, Capsule lower,
-                         Capsule costs, Capsule levels, Capsule losses, int threads) {
+                         Capsule costs, Capsule levels, Capsule scales, Capsule offsets, Capsule best,
+                         Capsule codebook, int vector, bool even_signs, int threads) {
   run_unlocked(FeedbackCall{Layout(bits, width, Grid::centered, Type::f32, width, trellis), array_of(values),
                             array_of(codes), array_of(lower), array_of(costs), threads, array_of(levels),
-                            array_of(losses)});
+                            array_of(scales), array_of(offsets), array_of(best), array_of(codebook), vector,
+                            even_signs});
 }
 
 void raise_as_ours(const std::exception_ptr& thrown, void*) {
@@ -151,7 +153,7 @@ NB_MODULE(_core, module) {
   module.def("linear_token_limit", linear_token_limit);
   module.def("encode", encode);
   module.def("round_with_feedback", round_with_feedback, given, given, given, given, given, optional, optional,
-             optional, optional, given);
+             optional, optional, optional, optional, optional, given, given, given);
   module.def("peaks", [](Capsule weight, Capsule out, int threads) {
     run_unlocked(PeaksCall{array_of(weight), array_of(out), threads});
   });

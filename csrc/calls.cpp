@@ -126,10 +126,22 @@ void run(const FeedbackCall& call) {
           "the values must be float32 rows of the format's width, with a byte for each");
   require((!call.lower || floats(call.lower, width * width)) && (!call.costs || floats(call.costs, width)),
           "the LDL factor has the wrong type or size");
-  require((!call.levels || floats(call.levels, 1 << call.layout.bits)) &&
-              (!call.losses || floats(call.losses, call.codes.size / width)) &&
-              !(call.layout.trellis && (call.levels || call.losses)),
-          "the levels or the losses have the wrong type or size, or are given for a trellis");
+  require(!(call.layout.trellis && (call.levels || call.scales || call.codebook)),
+          "a trellis has its own levels, in units of the scale");
+  const i64 rows = call.codes.size / width, tried = call.scales.size;
+  require(!call.scales || (rows > 0 && tried > 0 && tried % rows == 0 && tried / rows <= kMostCandidates &&
+                           floats(call.scales, tried) && floats(call.offsets, tried) &&
+                           call.best.type == Type::u8 && call.best.size == rows),
+          "each row needs as many scales as offsets, and a byte for its best");
+  if (call.codebook) {
+    const i64 most_levels = call.vector == kVectorColumns ? 3 : call.vector == kVectorColumns / 2 ? 8 : 0;
+    require(call.levels.type == Type::f32 && call.levels.size > 0 && call.levels.size <= most_levels &&
+                call.codebook.type == Type::u8 && call.codebook.size >= call.vector &&
+                call.codebook.size / call.vector <= kMostEntries && width % kVectorColumns == 0,
+            "the codebook, its magnitudes or the width has the wrong type or size");
+  } else {
+    require(!call.levels || floats(call.levels, 1 << call.layout.bits), "the levels have the wrong type or size");
+  }
   selected_kernels().round_with_feedback(call);
 }
 

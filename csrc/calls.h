@@ -46,15 +46,24 @@ struct EncodeCall {
   int threads;
 };
 
-// GPTQ on rows in units of their scale. Their levels replace `values`, and `codes` gets a byte for
-// each. `lower` [width, width] and `costs` [width] are the Hessian's LDL factor and pivots;
-// without them it is round to nearest.
+// GPTQ on rows. The rounded values replace `values`, and `codes` gets a byte for each. `lower`
+// [width, width] and `costs` [width] are the Hessian's LDL factor and pivots; without them it is
+// round to nearest. The fields after `threads` are not for a trellis.
 struct FeedbackCall {
   Layout layout;
   Array values, codes, lower, costs;
   int threads;
-  Array levels{}, losses{};  // uneven levels, ascending; each row's cost. Neither is for a trellis.
+  Array levels{};  // uneven levels, ascending; by default they are even, and centred on zero
+  // A value is level * scale + offset. Each row tries these, [candidates, rows], and `best` gets
+  // the index of its cheapest. Without them the rows are in units of their scale.
+  Array scales{}, offsets{}, best{};
+  // With a codebook, `levels` are magnitudes, and `vector` columns take one of its entries of
+  // indices into them. A code is such an index, plus kVectorColumns if the value is negative.
+  Array codebook{};
+  int vector = 0;
+  bool even_signs = false;  // of every kVectorColumns, an even number are negative
 };
+constexpr int kVectorColumns = 8, kMostEntries = 1024, kMostHalves = 81, kMostCandidates = 256;
 
 // Writes the largest magnitude of each row; NaN counts as the largest of all.
 struct PeaksCall {

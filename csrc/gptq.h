@@ -1,4 +1,5 @@
-// GPTQ's inner loop, in the LDL form: rounds rows to a grid, or along the best path of the trellis.
+// GPTQ's inner loop, in the LDL form: rounds rows to a grid, to a codebook, or along the best path
+// of the trellis.
 //
 // Each SIMD lane is a row. The target ("aim") of column j is its value plus lower[j][i] times the
 // rounding error of each column i < j, where `lower` is the Hessian's LDL factor. In the Viterbi
@@ -9,6 +10,7 @@
 constexpr int kStates = 8;  // a path's last three steps, the newest lowest
 constexpr int kDepth = 27, kRing = 32;
 constexpr int kAimBlock = 8;  // columns that share the loads of the settled errors
+static_assert(kAimBlock == kVectorColumns);
 
 // For each last step of the path and each half unit: the nearest level in the two quarters that are
 // open. A quarter's 16 bits are the level plus kLevelZero, and then the code's low bits.
@@ -38,15 +40,24 @@ struct NearestLevels {
 class FeedbackRounder {
  public:
   explicit FeedbackRounder(const FeedbackCall& call)
-      : layout_(call.layout), width_(layout_.width), lag_(layout_.trellis ? kDepth : 0),
-        lower_(call.lower.data), costs_(call.costs.data), levels_(call.levels.data),
-        nearest_(layout_.trellis ? layout_.bits : 1),
+      : call_(call), layout_(call.layout), width_(layout_.width), lag_(layout_.trellis ? kDepth : 0),
+        lower_(call.lower.data), costs_(call.costs.data), nearest_(layout_.trellis ? layout_.bits : 1),
         memory_(4 * round_up(width_, 16) * sizeof(Floats)), values_(memory_.as<Floats>()),
         aims_(values_ + round_up(width_, 16)), errors_(aims_ + round_up(width_, 16)),
-        codes_(errors_ + round_up(width_, 16)) {}
+        codes_(errors_ + round_up(width_, 16)) {
+    for (int k = 0; k < call.levels.size; ++k) levels_[k] = load<float>(call.levels.data + 4 * k);
+    for (int k = 1; k < call.levels.size; ++k) middles_[k] = (levels_[k - 1] + levels_[k]) / 2;
+    for (int entry = 0; call.codebook && entry < entries(); ++entry)
+      for (int half = 0, size = call.vector / 2; half < 2; ++half) {
+        int combination = 0;
+        for (int c = size - 1; c >= 0; --c) combination = combination * call.levels.size + magnitude(entry, half * size + c);
+        halves_[entry][half] = combination;
+      }
+  }
 
-  // Up to kLanes rows. Their levels replace `rows`.
-  void round(u8* rows, u8* codes, u8* losses, int count) {
+  // Up to kLanes rows, from `first`.
+  void round(i64 first, int count) {
+    u8 *const rows = call_.values.data + 4 * first * width_, *const codes = call_.codes.data + first * width_;
     for (int column = 0; column < width_; column += kLanes) {
       for (int r = 0; r < kLanes; ++r)
         values_[column + r] = load_floats(rows + 4 * (i64{min(r, count - 1)} * width_ + column), width_ - column);
@@ -54,15 +65,17 @@ class FeedbackRounder {
     }
     if (layout_.trellis) {
       search();
-    } else if (const Floats loss = round_to_grid(); losses) {
-      write({losses, 0, Type::f32}, 0, loss, count);
+    } else if (call_.scales) {
+      round_on_best(first, count);
+    } else {
+      round_on(splat(1), Floats{});
     }
     for (int column = 0; column < width_; column += kLanes) {
-      transpose(values_ + column);
+      transpose(aims_ + column);
       transpose(codes_ + column);
       for (int r = 0, columns = min(kLanes, width_ - column); r < count; ++r) {
         const i64 at = i64{r} * width_ + column;
-        write({rows, 0, Type::f32}, at, values_[column + r], columns);
+        write({rows, 0, Type::f32}, at, aims_[column + r], columns);
         for (int c = 0; c < columns; ++c) codes[at + c] = ((Ints)codes_[column + r])[c];
       }
     }
@@ -71,7 +84,10 @@ class FeedbackRounder {
  private:
   INLINE float lower(int to, int from) const { return load<float>(lower_ + 4 * (i64{to} * width_ + from)); }
   INLINE float cost(int column) const { return costs_ ? load<float>(costs_ + 4 * column) : 1; }
-  INLINE float listed(int code) const { return load<float>(levels_ + 4 * code); }
+  INLINE int entries() const { return call_.codebook.size / call_.vector; }
+  INLINE int magnitude(int entry, int column) const {
+    return min<int>(call_.codebook.data[entry * call_.vector + column], call_.levels.size - 1);
+  }
 
   NOINLINE void start_block(int first) {
     Floats aims[kAimBlock];
@@ -89,33 +105,111 @@ class FeedbackRounder {
     return sum;
   }
 
-  INLINE void settle(int column, Floats level, Ints code) {
-    errors_[column] = values_[column] - level;
-    values_[column] = level, codes_[column] = (Floats)code;
+  // The rounded value takes the place of the column's target.
+  INLINE void settle(int column, Floats rounded, Ints code) {
+    errors_[column] = values_[column] - rounded;
+    aims_[column] = rounded, codes_[column] = (Floats)code;
+  }
+
+  void round_on_best(i64 first, int count) {
+    const i64 rows = call_.best.size;
+    Floats least{}, best_scale{}, best_offset{};
+    Ints best{};
+    for (int k = 0; k < call_.scales.size / rows; ++k) {
+      const Floats scale = load_floats(call_.scales.data + 4 * (k * rows + first), count);
+      const Floats offset = load_floats(call_.offsets.data + 4 * (k * rows + first), count);
+      const Floats loss = round_on(scale, offset);
+      const Ints better = k ? loss < least : Ints{} - 1;
+      least = better ? loss : least, best = better ? Ints{} + k : best;
+      best_scale = better ? scale : best_scale, best_offset = better ? offset : best_offset;
+    }
+    round_on(best_scale, best_offset);
+    for (int r = 0; r < count; ++r) call_.best.data[first + r] = best[r];
   }
 
   // Returns each row's loss: the squared distances from the targets, weighted by the LDL pivots.
-  Floats round_to_grid() {
+  INLINE Floats round_on(Floats scale, Floats offset) {
+    if (call_.codebook) return round_to_codebook(scale);
+    return call_.levels ? round_to_grid<true>(scale, offset) : round_to_grid<false>(scale, offset);
+  }
+
+  template <bool Uneven>
+  NOINLINE Floats round_to_grid(Floats scale, Floats offset) {
+    const Floats inverse = GroupFitter::reciprocal(scale);
     Floats loss{};
     for (int column = 0; column < width_; ++column) {
       if (column % kAimBlock == 0) start_block(column);
-      const Floats wanted = aim(column, column);
+      const Floats wanted = aim(column, column), position = (wanted - offset) * inverse;
       Floats level;
       Ints code{};
-      if (levels_) {
-        level = splat(listed(0));
+      if constexpr (Uneven) {
+        level = splat(levels_[0]);
         for (int k = 1; k < 1 << layout_.bits; ++k) {
-          const Ints above = wanted > (listed(k - 1) + listed(k)) / 2;  // -1 where true
-          level = above ? splat(listed(k)) : level, code -= above;
+          const Ints above = position > middles_[k];  // -1 where true
+          level = above ? splat(levels_[k]) : level, code -= above;
         }
       } else {
-        const Floats even = nearest(min(max(wanted + layout_.zero, Floats{}), splat(2 * layout_.zero)));
+        const Floats even = nearest(min(max(position + layout_.zero, Floats{}), splat(2 * layout_.zero)));
         level = even - layout_.zero, code = __builtin_convertvector(even, Ints);
       }
-      loss += (wanted - level) * (wanted - level) * cost(column);
-      settle(column, level, code);
+      const Floats rounded = level * scale + offset;
+      loss += (wanted - rounded) * (wanted - rounded) * cost(column);
+      settle(column, rounded, code);
     }
     return loss;
+  }
+
+  // The columns of a block are rounded together, so no error passes between them.
+  NOINLINE Floats round_to_codebook(Floats scale) {
+    const Floats inverse = GroupFitter::reciprocal(scale);
+    Floats loss{};
+    for (int first = 0; first < width_; first += kVectorColumns) {
+      start_block(first);
+      Floats sizes[kVectorColumns], cheapest = splat(__builtin_inff());
+      Ints negative[kVectorColumns], odd{}, flipped{};
+      for (int c = 0; c < kVectorColumns; ++c) {
+        const Floats position = aims_[first + c] * inverse;
+        sizes[c] = abs(position), negative[c] = position < 0, odd ^= negative[c];
+        const Floats price = sizes[c] * cost(first + c);
+        flipped = price < cheapest ? Ints{} + c : flipped, cheapest = min(price, cheapest);
+      }
+      for (int c = 0; call_.even_signs && c < kVectorColumns; ++c) {
+        const Ints flips = odd & (flipped == c);
+        negative[c] ^= flips, sizes[c] = flips ? -sizes[c] : sizes[c];
+      }
+      for (int start = 0; start < kVectorColumns; start += call_.vector) {
+        const Ints entry = nearest_entry(sizes + start, first + start);
+        for (int c = start; c < start + call_.vector; ++c) {
+          Floats level;
+          Ints code;
+          for (int lane = 0; lane < kLanes; ++lane) level[lane] = levels_[code[lane] = magnitude(entry[lane], c - start)];
+          const Floats rounded = (negative[c] ? -level : level) * scale, miss = aims_[first + c] - rounded;
+          loss += miss * miss * cost(first + c);
+          settle(first + c, rounded, code | (negative[c] & kVectorColumns));
+        }
+      }
+    }
+    return loss;
+  }
+
+  // An entry's loss is the sum of its halves', and there are far fewer halves than entries.
+  Ints nearest_entry(const Floats* sizes, int column) const {
+    Floats losses[2][kMostHalves];
+    for (int half = 0; half < 2; ++half) {
+      losses[half][0] = Floats{};
+      for (int c = 0, known = 1; c < call_.vector / 2; ++c, ++sizes, ++column, known *= call_.levels.size)
+        for (int k = call_.levels.size - 1; k >= 0; --k) {
+          const Floats miss = *sizes - levels_[k], own = miss * miss * cost(column);
+          for (int i = 0; i < known; ++i) losses[half][k * known + i] = losses[half][i] + own;
+        }
+    }
+    // The entry rides in its loss's lowest bits. Floats that are not negative order as integers.
+    Ints best = Ints{} + INT32_MAX, number{};
+    for (int entry = 0, count = entries(); entry < count; ++entry, number += 1) {
+      const Floats loss = losses[0][halves_[entry][0]] + losses[1][halves_[entry][1]];
+      best = min(best, ((Ints)loss & -kMostEntries) | number);
+    }
+    return best & (kMostEntries - 1);
   }
 
   // `steps` holds the column's own step in its lowest bit, and the earlier ones above.
@@ -180,9 +274,12 @@ class FeedbackRounder {
     for (; settled < width_; ++settled) settle_step(settled, best >> (width_ - 1 - settled));
   }
 
+  const FeedbackCall& call_;
   const Layout layout_;
   const int width_, lag_;
-  const u8 *const lower_, *const costs_, *const levels_;
+  const u8 *const lower_, *const costs_;
+  float levels_[256], middles_[256];
+  u8 halves_[kMostEntries][2];  // each half's magnitudes, as the digits of one number
   const NearestLevels nearest_;
   const Buffer memory_;
   Floats *const values_, *const aims_, *const errors_, *const codes_;
@@ -193,9 +290,7 @@ void round_with_feedback(const FeedbackCall& call) {
   const i64 grain = round_up(grain_for(rows, call.threads, 1, 256), kLanes);
   parallel(rows, grain, call.threads, [&](i64 begin, i64 end) {
     FeedbackRounder rounder(call);
-    for (i64 row = begin; row < end; row += kLanes)
-      rounder.round(call.values.data + 4 * row * width, call.codes.data + row * width,
-                    call.losses ? call.losses.data + 4 * row : nullptr, min<i64>(kLanes, end - row));
+    for (i64 row = begin; row < end; row += kLanes) rounder.round(row, min<i64>(kLanes, end - row));
     return true;
   });
 }

@@ -107,14 +107,12 @@ def calls(pick):
         floats(rows * width), noise(rows * width), floats(width**2, True), floats(width, True)
     )
     bits, trellis = pick.randrange(10), pick.random() < 0.5
-    inputs = (
-        *inputs,
-        *lend(*(floats(n, True) if pick.random() < 0.4 else None for n in (1 << bits, rows))),
-    )
-    yield (
-        _core.round_with_feedback,
-        (bits, width, trellis, *inputs, threads),
-    )
+    vector, tried = pick.choice((0, 0, 0, 4, 8, -1)), rows * pick.choice((0, 1, 3))
+    levels = floats({4: 8, 8: 3}.get(vector, 1 << bits)) if vector or pick.random() < 0.4 else None
+    candidates = (floats(tried), floats(tried), noise(rows)) if tried else (None,) * 3
+    codebook = noise(8 * pick.choice((1, 200, 1025))) if vector else None
+    inputs = (*inputs, *lend(levels, *candidates, codebook), vector, pick.random() < 0.5)
+    yield _core.round_with_feedback, (bits, width, trellis, *inputs, threads)
     search, signed = pick.random() < 0.5, pick.random() < 0.5
     yield (
         _core.encode,

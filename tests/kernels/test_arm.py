@@ -11,8 +11,9 @@ import torch.nn.functional as F
 
 from embpack.formats import GRIDS, TIER_BITS, Format
 from embpack.formats.packing import as_bytes
-from embpack.kernels import cpu
 from embpack.kernels.arguments import MODES
+from embpack.kernels.backends import round_with_feedback
+from embpack.kernels.rounding import Ldl, Levels
 from embpack.quantizers.rtn import encode_rows
 
 TOOLS = ("aarch64-linux-gnu-g++", "qemu-aarch64", "cmake", "make")
@@ -82,7 +83,9 @@ def calls_on(table, values, index):
         trellis = table.format.codes == "trellis" and fmt.bits < 8
         rows, costs = torch.randn(5, table.width) * 30, torch.rand(table.width)
         lower = torch.randn(table.width, table.width) / table.width
-        codes = cpu.round_with_feedback(rows, fmt.bits, (lower, costs), trellis=trellis)[0]
+        codes = round_with_feedback(
+            rows, Levels(fmt.bits, trellis=trellis), Ldl(lower, costs)
+        ).codes
         yield ROUND_WITH_FEEDBACK, (tier, rows, lower, costs), codes, 0
 
 

@@ -3,6 +3,7 @@ import torch
 
 from embpack.formats import GRIDS
 from embpack.quantizers import Settings, Statistics, fit
+from embpack.quantizers.hessian import Hessian
 from embpack.targets import formats_of
 
 
@@ -51,6 +52,19 @@ def test_a_singular_moment_still_gives_a_usable_table(samples):
     x[:, ::3] = 0
     table = fit(weight, Settings(bits=4), Statistics(hessian=x.T @ x))
     assert (table.dequantize() - weight).norm() < 0.2 * weight.norm()
+
+
+@pytest.mark.parametrize("settings", [{"bits": 3}, {"budget": 4, "codes": "trellis"}])
+def test_feedback_across_rows_lowers_the_cost_that_both_sides_give(settings):
+    weight, hessian = torch.randn(250, 64), moment_of(correlated_inputs(64)[0])
+    gradients = torch.randn(2000, 10) @ torch.randn(10, 250) + torch.randn(2000, 250) / 4
+    (sums := Hessian(250, block=128)).add(gradients)
+    costs = []
+    for gram in (sums.blocks(), None):
+        table = fit(weight, Settings(**settings), Statistics(hessian=hessian, gram=gram))
+        errors = gradients.double() @ (table.dequantize() - weight).double()
+        costs.append((errors @ hessian * errors).sum())
+    assert costs[0] < 0.5 * costs[1]
 
 
 def test_a_target_can_forbid_negative_scales():

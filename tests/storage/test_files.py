@@ -141,7 +141,7 @@ def rewrite(path, change):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda m, t: m.update(version=3), "version 3, which is newer"),
+        (lambda m, t: m.update(version=4), "version 4, which is newer"),
         (lambda m, t: m.update(version="1"), "not a whole number"),
         (lambda m, t: m.pop("tables"), "damaged"),
         (lambda m, t: m["tables"].append(m["tables"][0]), "same name"),

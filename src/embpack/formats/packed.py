@@ -8,11 +8,14 @@ import torch
 
 from embpack.errors import InputError
 
-GgmlGrid = Literal["nonlinear", "nested", "nested_offset", "nested_nonlinear"]
+GgmlGrid = Literal[
+    "nonlinear", "nested", "nested_offset", "nested_nonlinear", "codebook", "codebook_even"
+]
 
 GGML_GRIDS: tuple[GgmlGrid, ...] = get_args(GgmlGrid)
 BLOCK = 256  # a K-quant's super-block: its groups' scales are multiples of one stored scale
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # of IQ4_NL
+VECTOR = 8  # on a codebook grid, so many columns are coded together
 
 EvenGrid = Literal["offset", "zero_point", "symmetric", "centered"]
 Grid = Literal[EvenGrid, GgmlGrid]
@@ -30,10 +33,21 @@ class Coding(NamedTuple):
     grid: str
 
 
+class Codebook(NamedTuple):
+    """The shape of one of llama.cpp's codebooks. `codebooks.py` has their entries."""
+
+    columns: int  # of an entry
+    index_bits: int
+    magnitudes: tuple[float, ...]
+
+
 class GgmlType(NamedTuple):
     name: str
-    multiplier_bits: int = 0  # on a nested grid
+    multiplier_bits: int = 0  # where a block of columns shares a scale
+    codebook: Codebook | None = None
 
+
+_IQ2 = (2, 6.25, 10.75)
 
 GGML_TYPES = {
     Coding(4, 32, "symmetric"): GgmlType("Q4_0"),
@@ -48,6 +62,11 @@ GGML_TYPES = {
     Coding(5, 32, "nested_offset"): GgmlType("Q5_K", 6),
     Coding(6, 16, "nested"): GgmlType("Q6_K", 8),
     Coding(4, 32, "nested_nonlinear"): GgmlType("IQ4_XS", 6),
+    Coding(2, 32, "codebook_even"): GgmlType("IQ2_XXS", 4, Codebook(8, 8, _IQ2)),
+    Coding(2, 16, "codebook_even"): GgmlType("IQ2_XS", 4, Codebook(8, 9, _IQ2)),
+    Coding(2, 16, "codebook"): GgmlType("IQ2_S", 4, Codebook(8, 10, _IQ2)),
+    Coding(3, 32, "codebook_even"): GgmlType("IQ3_XXS", 4, Codebook(4, 8, (*range(2, 27, 4), 31))),
+    Coding(3, 32, "codebook"): GgmlType("IQ3_S", 4, Codebook(4, 9, tuple(range(2, 31, 4)))),
 }
 
 
@@ -74,6 +93,10 @@ class Format:
     On the `nonlinear` grid a code picks one of 16 uneven levels. On the grids `nested`,
     `nested_offset` and `nested_nonlinear`, 256 columns share a stored scale (and offset), and each
     group has a small whole multiplier for it, which follows the offsets.
+
+    The grids `codebook` and `codebook_even` have such multipliers too. There 4 or 8 columns take
+    their magnitudes from one entry of a codebook, and each has a sign. On `codebook_even`, an even
+    number of every 8 are negative, which saves a bit.
     """
 
     bits: int
@@ -124,8 +147,27 @@ class Format:
         return self.grid in ("nonlinear", "nested_nonlinear")
 
     @property
-    def multiplier_zero(self) -> int:
-        """The stored multiplier that means zero. Beside an offset, none is negative."""
+    def codebook(self) -> Codebook | None:
+        return GGML_TYPES[self.layout].codebook if self.grid in GGML_GRIDS else None
+
+    @property
+    def sign_bits(self) -> int:
+        """On a codebook grid, those that are stored of each VECTOR columns."""
+        return VECTOR - (self.grid == "codebook_even")
+
+    @property
+    def levels(self) -> tuple[float, ...] | None:
+        """By code, if they are uneven. A codebook's code is a magnitude's, plus 8 if negative."""
+        if self.codebook is None:
+            return LEVELS if self.is_nonlinear else None
+        positive = (self.codebook.magnitudes + (0,) * VECTOR)[:VECTOR]
+        return (*positive, *(-level for level in positive))
+
+    @property
+    def multiplier_zero(self) -> float:
+        """The stored multiplier that means zero. Beside an offset or signs, none is negative."""
+        if self.codebook:
+            return -0.5
         return 0 if self.has_offsets else (1 << self.multiplier_bits) // 2
 
     @property
@@ -150,6 +192,9 @@ class Format:
 
     @property
     def code_bytes(self) -> int:
+        if book := self.codebook:
+            indices, signs = self.width // book.columns, self.width // VECTOR
+            return (indices * book.index_bits + signs * self.sign_bits) // 8
         return (self.width * self.bits + 7) // 8
 
     @property
@@ -166,7 +211,7 @@ class Format:
     @property
     def version(self) -> int:
         """The first version of the stored format that has this one."""
-        return 2 if self.grid in GGML_GRIDS else 1
+        return 3 if self.codebook else 2 if self.grid in GGML_GRIDS else 1
 
     @property
     def spec(self) -> str:

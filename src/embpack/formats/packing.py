@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from embpack.formats.codebooks import Vectors, from_vectors, to_vectors
 from embpack.formats.packed import BLOCK, LEVELS, Format
 
 
@@ -55,8 +56,27 @@ def unpack_bits(data: Tensor, bits: int, width: int) -> Tensor:
     return _regroup(data, 8, bits, width)
 
 
+def _pack_codes(codes: Tensor, fmt: Format) -> Tensor:
+    """A codebook's are the low bytes of its indices, then their other bits, then the signs."""
+    if fmt.codebook is None:
+        return pack_bits(codes, fmt.bits)
+    (indices, signs), high_bits = to_vectors(codes, fmt), fmt.codebook.index_bits - 8
+    high = [pack_bits(indices >> 8, high_bits)] if high_bits else []
+    return torch.cat([(indices & 255).to(torch.uint8), *high, pack_bits(signs.flatten(1), 1)], 1)
+
+
+def _unpack_codes(data: Tensor, fmt: Format) -> Tensor:
+    if fmt.codebook is None:
+        return unpack_bits(data, fmt.bits, fmt.width)
+    count, high_bits = fmt.width // fmt.codebook.columns, fmt.codebook.index_bits - 8
+    low, high, signs = data.tensor_split([count, count + count * high_bits // 8], dim=1)
+    indices = low.int() | unpack_bits(high, high_bits, count).int() << 8 if high_bits else low.int()
+    signs = unpack_bits(signs, 1, 8 * signs.shape[1]).unflatten(1, (-1, fmt.sign_bits))
+    return from_vectors(Vectors(indices, signs), fmt)
+
+
 def pack_rows(parts: Parts, fmt: Format) -> Tensor:
-    pieces = [pack_bits(parts.codes, fmt.bits), as_bytes(parts.scales.to(fmt.scale_dtype))]
+    pieces = [_pack_codes(parts.codes, fmt), as_bytes(parts.scales.to(fmt.scale_dtype))]
     if parts.offsets is not None:
         pieces.append(as_bytes(parts.offsets.to(fmt.scale_dtype)))
     if parts.zero_points is not None:
@@ -89,7 +109,7 @@ def _with_packed_codes(data: Tensor, fmt: Format) -> Parts:
 
 def unpack_rows(data: Tensor, fmt: Format) -> Parts:
     parts = _with_packed_codes(data, fmt)
-    return parts._replace(codes=unpack_bits(parts.codes, fmt.bits, fmt.width))
+    return parts._replace(codes=_unpack_codes(parts.codes, fmt))
 
 
 def _unnested(parts: Parts, fmt: Format) -> Parts:
@@ -112,9 +132,12 @@ def widen(data: Tensor, fmt: Format) -> tuple[Tensor, Format]:
         levels = (torch.tensor(LEVELS, device=data.device) + 128).to(torch.uint8)
         pairs = from_bytes(torch.cartesian_prod(levels, levels).flip(1), torch.int16).flatten()
         codes = pairs.index_select(0, codes.int().flatten()).view(torch.uint8).view(-1, fmt.width)
+    elif fmt.levels:  # a codebook's are whole quarters
+        levels = (4 * torch.tensor(fmt.levels, device=data.device) + 128).to(torch.uint8)
+        codes, scales = levels[_unpack_codes(codes, fmt).int()], scales / 4
     wide = replace(
         fmt,
-        bits=8 if fmt.is_nonlinear else fmt.bits,
+        bits=8 if fmt.levels else fmt.bits,
         grid="offset" if fmt.has_offsets else "symmetric",
         scale_dtype=scales.dtype,
     )
@@ -131,8 +154,8 @@ def decode(parts: Parts, fmt: Format) -> Tensor:
     """The float32 values that the parts stand for. This defines every grid."""
     parts = _unnested(parts, fmt)
     levels = parts.codes
-    if fmt.is_nonlinear:
-        levels = torch.tensor(LEVELS, device=levels.device)[levels.int()]
+    if fmt.levels:
+        levels = torch.tensor(fmt.levels, device=levels.device)[levels.int()]
     zero = (
         fmt.implied_zero_point if parts.zero_points is None else per_column(parts.zero_points, fmt)
     )

@@ -11,7 +11,8 @@ from types import ModuleType
 from torch import Tensor
 
 from embpack.errors import InputError
-from embpack.kernels import _core, cpu, reference
+from embpack.kernels import _core, cpu, reference, rounding
+from embpack.kernels.rounding import Candidates, Ldl, Levels, Rounded
 
 REFERENCE = "reference"
 
@@ -67,6 +68,14 @@ def multiply(data: Tensor, spec: str, x: Tensor, bias: Tensor | None, role: str)
     if _cpu_backend is cpu and data.is_cpu:
         return cpu.linear(data, spec, x, bias, role)
     return backend_for(data).linear(data, spec, x, bias)
+
+
+def round_with_feedback(
+    values: Tensor, grid: Levels, ldl: Ldl | None = None, candidates: Candidates | None = None
+) -> Rounded:
+    """`rounding.round_with_feedback`, by the native core where the rows are on the CPU."""
+    backend = cpu if values.is_cpu else rounding
+    return backend.round_with_feedback(values, grid, ldl or Ldl(), candidates)
 
 
 if forced := os.environ.get("EMBPACK_ISA"):

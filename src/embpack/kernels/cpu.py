@@ -11,6 +11,7 @@ from torch.utils.dlpack import to_dlpack
 from embpack.formats import GRIDS, AdaptiveFormat, Format, dtype_name, format_from_spec
 from embpack.formats.packing import widen
 from embpack.kernels import _core, arguments, precision, reference
+from embpack.kernels.rounding import Candidates, Ldl, Levels, Rounded
 from embpack.torch_internals import LIBRARY_FILE
 
 _core.borrow_thread_pool(LIBRARY_FILE)
@@ -190,34 +191,20 @@ def encode(rows: Tensor, fmt: Format, out: Tensor, *, search: bool, signed_scale
 
 
 def round_with_feedback(
-    values: Tensor,
-    bits: int,
-    ldl: tuple[Tensor, Tensor] | None = None,
-    *,
-    levels: Tensor | None = None,
-    trellis: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """GPTQ in its LDL form, on float32 rows in units of their scale: codes, levels and losses.
-
-    The target of column `j` is its value plus `lower[j, i]` times the error of each column `i < j`.
-    Its loss is `pivots[j]` times its squared distance from that. Without
-    `ldl`, it is round to nearest. Every instruction set gives the same codes.
-
-    Args:
-        ldl: `lower` and `pivots`, the factors of the Hessian.
-        levels: Ascending, one for each code. By default they are even, and centred on zero.
-        trellis: Choose trellis codes by Viterbi search. It gives no losses.
-    """
+    values: Tensor, grid: Levels, ldl: Ldl, candidates: Candidates | None
+) -> Rounded:
+    """As `rounding.round_with_feedback`. Every instruction set gives the same codes."""
     rounded = values.clone(memory_format=torch.contiguous_format)
-    lower, pivots = ldl or (None, None)
     codes = torch.empty(values.shape, dtype=torch.uint8, device=_CPU)
-    losses = _output(torch.float32, 0 if trellis else len(values))
+    best = codes.new_zeros(len(values))
     _core.round_with_feedback(
-        *(bits, values.shape[1], trellis, to_dlpack(rounded), to_dlpack(codes)),
-        *map(_lend, (lower, pivots, levels, None if trellis else losses)),
+        *(grid.bits, values.shape[1], grid.trellis, to_dlpack(rounded), to_dlpack(codes)),
+        *map(_lend, (*ldl, grid.levels, *(candidates or (None, None)), best, grid.codebook)),
+        0 if grid.codebook is None else grid.codebook.shape[1],
+        grid.even_signs,
         torch.get_num_threads(),
     )
-    return codes, rounded, losses
+    return Rounded(codes, rounded, best)
 
 
 def row_peaks(rows: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ from embpack.errors import InputError
 from embpack.formats import TIER_BITS, AdaptiveFormat, Format
 from embpack.formats.adaptive import TRELLIS_LEVELS
 from embpack.formats.packing import pack_bits, unpack_bits, unpack_rows
-from embpack.kernels import cpu
+from embpack.kernels.backends import round_with_feedback
+from embpack.kernels.rounding import Levels
 from embpack.pipeline.awq import Scales
 from embpack.pipeline.weights import PlannedWeight
 from embpack.quantizers.rtn import nearest_codes
@@ -91,9 +92,9 @@ class _TrackedCodes:
         for fmt, section, slots, coded in self._tiers(ids, values):
             parts = unpack_rows(self._fitted[section].view(-1, fmt.row_bytes)[slots], fmt)
             if self._is_trellis(fmt):
-                units = (coded / parts.scales.float()).nan_to_num_().cpu()
-                path = cpu.round_with_feedback(units, fmt.bits, trellis=True)[0]
-                yield fmt, section, slots, path.to(coded.device)
+                units = (coded / parts.scales.float()).nan_to_num_()
+                path = round_with_feedback(units, Levels(fmt.bits, trellis=True)).codes
+                yield fmt, section, slots, path
             else:
                 yield fmt, section, slots, nearest_codes(coded, parts, fmt)
 

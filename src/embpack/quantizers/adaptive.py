@@ -61,7 +61,8 @@ def fit_tiers(
     peaks = reduce(or_, (coded_peaks(rows, transform) for _, rows in row_chunks(weight)))
     hessian = damped(statistics, weight.shape[1]) if _uses_hessian(settings, statistics) else None
     coder = TierCoder(transform, hessian, codes=settings.codes, search=settings.method != "minmax")
-    return coder.table(weight, row_bits, scale_dtype=tier_scale_dtype(peaks, settings))
+    gram, dtype = None if hessian is None else statistics.gram, tier_scale_dtype(peaks, settings)
+    return coder.table(weight, row_bits, scale_dtype=dtype, gram=gram)
 
 
 def _uses_hessian(settings: Settings, statistics: Statistics) -> bool:

@@ -10,7 +10,6 @@ Singh and Alistarh, 2022), which GPTQ minimizes.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +21,8 @@ from embpack.errors import InputError
 # A row that is also looked up feeds all of its error to the model, so it gets more.
 _DAMPING, _LOOKUP_DAMPING = 0.2, 1.0
 _MOST_DOUBLE_WIDTH = 4096  # a wider Hessian stays float32, since its copies take gigabytes
-_LEAST_PANEL = 192  # rows of the upper triangle that one product adds
+_LEAST_PANEL, _PANELS = 192, 16  # rows of the upper triangle that one product adds
+_SURVEYED_WIDTH = 1024  # of the diagonal blocks whose pivots stand for the whole Hessian's
 
 
 class Hessian:
@@ -50,19 +50,32 @@ class Hessian:
         """Count the rows of `[inputs, width]`. The products run on the inputs' device."""
         (blocks, size, _), total = self._upper.shape, self._upper
         self.count += len(x)
-        x = x.detach().to(total.dtype)
+        x = x.detach().to(total.dtype if x.is_cpu else torch.float32)
         if size == 1:
             total += x.square().sum(0).view(-1, 1, 1).to(total.device)
             return
         x = pad(x, (0, blocks * size - self.width)) if blocks * size > self.width else x
-        pieces, step = x.reshape(-1, blocks, size).transpose(0, 1), max(_LEAST_PANEL, -(-size // 6))
-        for at in range(0, size, step):  # it is symmetric, so the lower triangle is left out
-            panel = pieces[..., at : at + step].mT @ pieces[..., at:]
-            total[:, at : at + step, at:] += panel.to(total.device)
+        pieces = x.reshape(-1, blocks, size).transpose(0, 1)
+        for span in self._panels():  # it is symmetric, so the lower triangle is left out
+            left, right = pieces[..., span].mT, pieces[..., span.start :]
+            if blocks == 1 and x.device == total.device:
+                total[0, span, span.start :].addmm_(left[0], right[0])
+            else:
+                total[:, span, span.start :] += (left @ right).to(total.device)
+
+    def _panels(self) -> list[slice]:
+        size = self._upper.shape[1]
+        step = max(_LEAST_PANEL, -(-size // _PANELS))
+        return [slice(at, at + step) for at in range(0, size, step)]
 
     def blocks(self) -> Tensor:
-        """The sum's diagonal blocks, `[blocks, size, size]`. The last is padded with zeros."""
-        return self._upper.triu().add_(self._upper.triu(1).mT)
+        """The sum's diagonal blocks, `[blocks, size, size]`. The last is padded with zeros.
+
+        It is the sum's own memory, so change it only when nothing more is to be added.
+        """
+        for span in self._panels():
+            self._upper[:, span.stop :, span] = self._upper[:, span, span.stop :].mT
+        return self._upper
 
     def diagonal(self) -> Tensor:
         """The sum's."""
@@ -70,7 +83,7 @@ class Hessian:
 
     def mean(self) -> Tensor:
         """`[width, width]` if it is kept whole, and else its diagonal, `[width]`."""
-        return self.blocks()[0].div_(self.count) if self.is_whole else self.diagonal() / self.count
+        return (self.blocks()[0] if self.is_whole else self.diagonal()) / self.count
 
     @property
     def is_whole(self) -> bool:
@@ -86,56 +99,57 @@ class Statistics:
         importance: `[rows]`, how often each row is used, in any unit.
         kept: The ids of rows that get the widest tier, whatever their importance.
         looked_up: Whether a table with a Hessian also serves lookups, where every column counts.
+        gram: `[blocks, size, size]`, the diagonal blocks of the Hessian's twin on the output side.
     """
 
     hessian: Tensor | None = None
     importance: Tensor | None = None
     kept: Tensor | None = None
     looked_up: bool = False
+    gram: Tensor | None = None
 
 
-def dense(hessian: Tensor) -> Tensor:
-    """`[width, width]`, also from a diagonal."""
-    return hessian.diag() if hessian.dim() == 1 else hessian
+def diagonal_of(hessian: Tensor) -> Tensor:
+    return hessian if hessian.dim() == 1 else hessian.diagonal()
 
 
-def damped(statistics: Statistics, width: int) -> Tensor:
-    """The Hessian on the CPU, positive definite, and scaled so that its typical pivot is 1."""
+def surveyed_blocks(hessian: Tensor) -> list[Tensor]:
+    """Diagonal blocks, for estimates that are not worth a factor of the whole."""
+    rows = hessian.tensor_split(-(-len(hessian) // _SURVEYED_WIDTH))
+    return [each.tensor_split(len(rows), dim=1)[at] for at, each in enumerate(rows)]
+
+
+def damped(statistics: Statistics, width: int, order: Tensor | None = None) -> Tensor:
+    """A positive definite copy of the Hessian, in this order, whose typical pivot is about 1."""
     if statistics.hessian is None or statistics.hessian.shape not in ((width, width), (width,)):
         raise InputError(f"calibration must give a Hessian of shape [{width}, {width}]")
     # float64, since GPT-2's largest direction is half a million times its median one.
-    is_wide = width > _MOST_DOUBLE_WIDTH
-    dtype = torch.float32 if is_wide else torch.float64
-    hessian = dense(statistics.hessian.detach().to("cpu", dtype, copy=True))
-    if not hessian.isfinite().all():
+    given = statistics.hessian.detach()
+    is_double = given.is_cpu and (given.dim() == 1 or width <= _MOST_DOUBLE_WIDTH)
+    hessian = torch.empty_like(given, dtype=torch.float64 if is_double else torch.float32)
+    order = torch.arange(width, device=given.device) if order is None else order
+    for rows, out in zip(order.split(_LEAST_PANEL), hessian.split(_LEAST_PANEL), strict=True):
+        out.copy_(given[rows].index_select(1, order) if given.dim() == 2 else given[rows])
+    if not torch.stack(hessian.aminmax()).isfinite().all():
         raise InputError("the model gave NaN or infinity during calibration")
-    diagonal = hessian.diagonal()
+    diagonal = diagonal_of(hessian)
     if not diagonal.any():
-        return hessian.zero_().fill_diagonal_(1)
+        diagonal += 1
     # The last two terms cover the rounding errors of summing and of factoring in float32.
-    diagonal += (
-        0.01 * diagonal[diagonal > 0].median() + 1e-4 * diagonal + 1e-6 * diagonal.sum() * is_wide
-    )
-    hessian /= torch.linalg.cholesky(hessian).diagonal().square().median()
+    floor = 0.01 * diagonal[diagonal > 0].median() + 1e-6 * diagonal.sum() * (not is_double)
+    diagonal += floor + 1e-4 * diagonal
+    pivots = diagonal
+    if hessian.dim() == 2:
+        factors = map(torch.linalg.cholesky, surveyed_blocks(hessian))
+        pivots = torch.cat([factor.diagonal() for factor in factors]).square()
+    hessian /= pivots.median()
     diagonal += _LOOKUP_DAMPING if statistics.looked_up else _DAMPING
     return hessian
 
 
-class Ldl(NamedTuple):
-    """`hessian == lower.T @ diag(pivots) @ lower`, with ones on the diagonal of `lower`."""
-
-    lower: Tensor
-    pivots: Tensor
-
-    @classmethod
-    def of(cls, hessian: Tensor) -> "Ldl":
-        upper = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1)
-        roots = upper.diagonal().clone()
-        return cls(upper.div_(roots).T, roots.square())
-
-    def for_rounding(self, columns: slice = slice(None)) -> "Ldl":
-        """A diagonal block, as the C++ core takes it."""
-        return Ldl(self.lower[columns, columns].float().contiguous(), self.pivots[columns].float())
+def cholesky_(hessian: Tensor) -> Tensor:
+    """The lower factor; on the CPU, in the Hessian's own memory. LAPACK's columns are its rows."""
+    return torch.linalg.cholesky(hessian.mT, out=hessian.mT if hessian.is_cpu else None)
 
 
 def checked_importance(

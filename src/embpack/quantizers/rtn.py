@@ -12,26 +12,18 @@ from torch import Tensor
 from embpack.formats import GRIDS, Format
 from embpack.formats.packing import Parts, pack_rows, per_column
 from embpack.kernels import cpu
-from embpack.quantizers.grids import (
-    TRIAL_VALUES,
-    Nesting,
-    by_group,
-    candidate_grids,
-    range_shares,
-    round_on_best_grid,
-)
+from embpack.quantizers.grids import GridSearch, by_group
 from embpack.quantizers.settings import Settings
-from embpack.quantizers.survey import Peaks, row_chunks
+from embpack.quantizers.survey import CHUNK_VALUES, Peaks, row_chunks
 
 
 def _encode_ggml(rows: Tensor, fmt: Format, out: Tensor, *, search: bool) -> None:
     """For llama.cpp's grids, which the native encoder does not have."""
-    shares = range_shares(fmt, thorough=False)[: None if search and not fmt.has_offsets else 1]
-    step = max(1, TRIAL_VALUES // (2 * len(shares) * fmt.width))
+    grids = GridSearch(fmt, rows.device, search=search)
+    step = max(1, CHUNK_VALUES // 16 // fmt.width)  # the candidates then stay in cache
     for chunk, data in zip(rows.split(step), out.split(step), strict=True):
-        values, nesting = by_group(chunk, fmt), Nesting(chunk, fmt)
-        grids = nesting.snap(slice(None), *candidate_grids(values, fmt, shares, True))
-        best = round_on_best_grid(values, *grids, fmt)
+        nesting = grids.nesting(chunk)
+        best = grids.round(by_group(chunk, fmt), nesting, slice(None))
         codes, *grid = (each.unflatten(0, (fmt.groups, -1)) for each in best[:3])
         data.copy_(pack_rows(nesting.parts(codes.transpose(0, 1).flatten(1), *grid), fmt))
 

@@ -41,7 +41,7 @@ class Peaks:
 
     def fit(self, fmt: Format) -> bool:
         """Whether the format's scale type serves every row at full precision."""
-        step = self.least / 2 ** (7 if fmt.is_nonlinear else fmt.bits - 1)
+        step = self.least / 2 ** (7 if fmt.levels else fmt.bits - 1)
         underflow = fmt.scale_dtype == torch.float16 and step < _LEAST_HALF_SCALE
         return not (underflow or self.overflow(fmt))
 

@@ -8,16 +8,21 @@ trellis codes (Marcellin and Fischer, 1990), Viterbi's search finds the path `q`
 and every surviving path feeds back its own errors. QTIP (Tseng et al., 2024) is the same idea.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from embpack.formats import TIER_BITS, AdaptiveFormat, Codes, Format, Transform
 from embpack.formats.adaptive import TRELLIS_LEVELS
 from embpack.formats.packing import Parts, pack_rows
-from embpack.kernels import cpu
-from embpack.quantizers.hessian import Ldl
+from embpack.kernels.backends import round_with_feedback
+from embpack.kernels.rounding import Ldl, Levels
+from embpack.quantizers.gptq import ldl_of
+from embpack.quantizers.hessian import cholesky_
 from embpack.quantizers.rtn import encode_rows
-from embpack.quantizers.survey import CHUNK_VALUES, without_autocast
+from embpack.quantizers.survey import without_autocast
+from embpack.quantizers.yaqa import round_rows
 from embpack.tables import AdaptiveTable
 
 # For a unit Gaussian, by code width: the best scale, and the squared error that is left.
@@ -51,8 +56,9 @@ def adaptive_format(transform: Transform, scale_dtype: torch.dtype, codes: Codes
 class TierCoder:
     """Rounds the rows of any matrix that has this transform and this Hessian.
 
-    The Hessian is positive definite, and in the matrix's own columns. Without one, every column
-    counts alike and there is no error feedback. A new table's transform must be a lean one.
+    The Hessian is positive definite, in the matrix's own columns, and is overwritten. The work is
+    done on its device. Without one, every column counts alike and there is no error feedback.
+    A new table's transform must be a lean one.
     """
 
     def __init__(
@@ -66,33 +72,52 @@ class TierCoder:
         self.transform, self._codes, self._search = transform, codes, search
         self._hessian = self._ldl = self._order = None
         self.pivots = torch.ones(len(transform.gain))  # what each coded column's error costs
-        self._added_variance = 0.0
+        self._added_variance, self._placed = 0.0, transform
         if hessian is None:
             return
-        for _ in range(2):  # into the coded columns, from each side
-            hessian = torch.cat(list(map(self.transform.project, hessian.T.split(_PROJECTED))))
+        self._placed = Transform(*(each.to(hessian.device) for each in transform))
+        hessian = hessian.diag() if hessian.dim() == 1 else hessian
+        for side in (hessian, hessian.T):  # into the coded columns, in place
+            for rows in side.split(_PROJECTED):
+                rows.copy_(self._placed.project(rows))
         if codes == "even":  # costliest first; a trellis path must run in the stored order
             self._order = hessian.diagonal().argsort(descending=True, stable=True)
-            hessian = hessian[self._order][:, self._order]
-        lower, self.pivots = Ldl.of(hessian).for_rounding()
+            hessian = hessian[self._order[:, None], self._order]
+        lower, self.pivots = ldl_of(cholesky_(hessian.flip(0, 1)).T.flip(0, 1))  # type: ignore[assignment]
         self._hessian = hessian.div_(self.pivots.mean()).float()
         self._ldl = Ldl(lower, self.pivots / self.pivots.mean())
-        self._added_variance = _added_variance(self._ldl)
+        self._added_variance = _added_variance(*self._ldl)
 
     @without_autocast()
     def table(
-        self, weight: Tensor, row_bits: Tensor, *, scale_dtype: torch.dtype = torch.float16
+        self,
+        weight: Tensor,
+        row_bits: Tensor,
+        *,
+        scale_dtype: torch.dtype = torch.float16,
+        gram: Tensor | None = None,
     ) -> AdaptiveTable:
         """The table, on the CPU, in which each finite row has `row_bits` bits a code."""
-        width = weight.shape[1]
         like = adaptive_format(self.transform, scale_dtype, self._codes)
-        packed, step = {}, max(1, CHUNK_VALUES // width)
+        packed, slots = {}, torch.empty(len(row_bits), dtype=torch.long)
         for bits in filter(None, row_bits.unique().tolist()):
-            ids, fmt = (row_bits == bits).nonzero()[:, 0], like.tier_format(bits)
-            packed[bits] = torch.empty(len(ids), fmt.row_bytes, dtype=torch.uint8)
-            for chosen, out in zip(ids.split(step), packed[bits].split(step), strict=True):
-                rows = weight.detach()[chosen.to(weight.device)].to("cpu", torch.float32)
-                out.copy_(self.encode(self.transform.code(rows.contiguous()), fmt))
+            count = int((chosen := row_bits == bits).sum())
+            packed[bits] = torch.empty(count, like.tier_format(bits).row_bytes, dtype=torch.uint8)
+            slots[chosen] = torch.arange(count)
+
+        def encode(ids: Tensor, rows: Tensor) -> Tensor:
+            errors = torch.zeros_like(rows)
+            for bits in packed.keys() & row_bits[ids].unique().tolist():
+                chosen = (row_bits[ids] == bits).nonzero()[:, 0]
+                coded = self._placed.code(rows[chosen.to(rows.device)])
+                data = self.encode(coded, like.tier_format(bits))
+                packed[bits][slots[ids[chosen]]] = data.cpu()
+                if gram is not None:
+                    lost = coded - like.decode_tier(data, bits)
+                    errors[chosen.to(rows.device)] = self._placed.restore(lost)
+            return errors
+
+        round_rows(weight, gram, encode, self._placed.gain.device)
         return AdaptiveTable.from_tiers(like, self.transform, row_bits, packed)
 
     def encode(self, coded: Tensor, fmt: Format) -> Tensor:
@@ -103,14 +128,15 @@ class TierCoder:
         steps = self._steps(coded, fmt, trellis)
         values = coded / steps.where(steps > 0, 1)[:, None]
         if self._order is not None:
-            values = values[:, self._order]
-        codes, levels, _ = cpu.round_with_feedback(values, fmt.bits, self._ldl, trellis=trellis)
+            values = values.index_select(1, self._order)
+        codes, levels, _ = round_with_feedback(values, Levels(fmt.bits, trellis=trellis), self._ldl)
         if self._order is not None:
-            codes = codes[:, self._order.argsort()]
+            codes = codes.index_select(1, self._order.argsort())
         return pack_rows(Parts(codes, (steps * self._refit(values, levels))[:, None]), fmt)
 
     def _steps(self, coded: Tensor, fmt: Format, trellis: bool) -> Tensor:
-        length = torch.linalg.vector_norm(coded, dim=1, dtype=torch.float64).float()
+        dtype = torch.float64 if coded.is_cpu else None
+        length = torch.linalg.vector_norm(coded, dim=1, dtype=dtype).float()
         spread, bits = length / fmt.width**0.5, fmt.bits
         covering = coded.abs().amax(1) / (
             TRELLIS_LEVELS[bits][-1] if trellis else fmt.implied_zero_point
@@ -132,8 +158,8 @@ class TierCoder:
         return factors.nan_to_num(1.0).clamp(0.5, 2.0)
 
 
-def _added_variance(ldl: Ldl) -> float:
+def _added_variance(lower: Any, pivots: Any) -> float:
     """The variance that feedback adds to a column's value, for each unit of rounding error."""
-    misses = torch.randn(len(ldl.lower), _PROBES, generator=torch.Generator().manual_seed(0))
-    added = torch.linalg.solve_triangular(ldl.lower, misses, upper=False) - misses
-    return float(added.square().mean(1) @ (ldl.pivots / ldl.pivots.sum()))
+    misses = torch.randn(len(lower), _PROBES, generator=torch.Generator().manual_seed(0)).to(lower)
+    added = torch.linalg.solve_triangular(lower, misses, upper=False) - misses
+    return float(added.square().mean(1) @ (pivots / pivots.sum()))

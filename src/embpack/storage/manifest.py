@@ -18,7 +18,7 @@ from embpack.texts import FilePath
 
 # Of folders' listings and configs, and of a file unless one of its tables needs a newer one.
 FORMAT_VERSION = 1
-NEWEST_VERSION = 2
+NEWEST_VERSION = 3
 METADATA_KEY = "embpack"
 SINGLE_TABLE = "table"
 

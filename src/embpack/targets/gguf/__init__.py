@@ -27,6 +27,7 @@ from embpack.targets.checks import (
     round_input,
 )
 from embpack.targets.files import ExportRecord
+from embpack.targets.gguf.blocks import FORMATS
 from embpack.targets.gguf.into import FileMatcher, read_file, write_copy
 from embpack.targets.gguf.runtime import (
     RUNTIME,
@@ -36,7 +37,7 @@ from embpack.targets.gguf.runtime import (
     LlamaCppRunner,
     require_architecture,
 )
-from embpack.targets.gguf.tables import FORMATS, Weight, stored_sample
+from embpack.targets.gguf.tables import Weight, stored_sample
 from embpack.targets.gguf.tokenizing import token_check
 from embpack.targets.gguf.whole import metadata, metadata_bytes, weights_of, write_whole
 from embpack.tasks.causal import Generation, centred

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,6 +18,7 @@ from embpack.integrations.transformers.structure import outermost_models
 from embpack.sources.hub import public_name
 from embpack.sources.opening import source_of
 from embpack.targets.base import ExportJob
+from embpack.targets.gguf.blocks import Encoded
 from embpack.targets.gguf.families import (
     FAMILIES,
     FAMILY_NAMES,
@@ -30,7 +32,6 @@ from embpack.targets.gguf.tables import (
     HEAD,
     TABLE,
     TOKEN_TYPES,
-    Encoded,
     Weight,
     are_tied,
     by_gguf_name,
@@ -211,7 +212,7 @@ def write_whole(
     job: ExportJob, weights: dict[str, Weight], path: Path, *, description: str = ""
 ) -> None:
     gguf, (family, keys) = require("gguf", "gguf"), metadata(job)
-    tensors = {name: weight.encoded(name) for name, weight in weights.items()}
+    tensors = {name: weight.outline(name) for name, weight in weights.items()}
     keys |= {
         "file_type": file_type(tensors.values()),
         "quantization_version": gguf.GGML_QUANT_VERSION,
@@ -225,7 +226,10 @@ def write_whole(
         if source := public_name(source_of(job.packed)):
             writer.add_string(SOURCE_KEY, source)
         for name, (data, kind) in tensors.items():
-            writer.add_tensor(name, data.numpy(), raw_dtype=gguf.GGMLQuantizationType[kind])
+            code = gguf.GGMLQuantizationType[kind]
+            writer.add_tensor_info(name, data.shape, np.dtype(np.uint8), data.numel(), code)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+        writer.write_ti_data_to_file()
+        for name, weight in weights.items():  # one at a time in memory
+            writer.write_tensor_data(weight.encoded(name).data.numpy())
