@@ -1,14 +1,15 @@
 """Progress of long work: the work reports it here, and the caller's listener shows it."""
 
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_LINES_A_TASK = 4
+_LINES_A_TASK, _LINES_A_JOB = 4, 10
+_LEAST_KNOWN, _LEAST_SECONDS = 0.02, 5  # before which the time left would be a wild guess
 
 
 class Listener:
@@ -22,6 +23,9 @@ class Listener:
 
     def status(self, line: str) -> None:
         """Where work of unknown length stands. The next such line outdates it."""
+
+    def overall(self, task: str, share: float, seconds_left: float | None) -> None:
+        """Where a job of several tasks stands. Inside one, this comes in place of `advance`."""
 
 
 class Lines(Listener):
@@ -47,6 +51,57 @@ class Lines(Listener):
             self._shown[task] = step
             self._write(f"{task}: {100 * step // _LINES_A_TASK}%")
 
+    def overall(self, task: str, share: float, seconds_left: float | None) -> None:
+        step = int(_LINES_A_JOB * share)
+        if self._shown.get(task) != step:
+            self._shown[task] = step
+            self._write(f"{task}: {share:.0%} of the job{time_left(seconds_left)}")
+
+
+def in_time(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if minutes < 2:
+        return f"{max(round(seconds), 1)} s"
+    return f"{minutes} min" if minutes < 120 else f"{seconds / 3600:.1f} h"
+
+
+def time_left(seconds: float | None) -> str:
+    return "" if seconds is None else f", about {in_time(seconds)} left"
+
+
+class _Job(Listener):
+    """Turns its tasks' progress into that of the whole. What is skipped leaves the total."""
+
+    def __init__(self, listener: Listener, tasks: Sequence[tuple[str, float]]) -> None:
+        self._listener, self._coming = listener, list(tasks)
+        self._done, self._share, self._start = 0.0, 0.0, time.monotonic()
+
+    def note(self, line: str) -> None:
+        self._listener.note(line)
+
+    def status(self, line: str) -> None:
+        self._listener.status(line)
+
+    def skip(self, task: str, share: float) -> None:
+        if self._reach(task):
+            self._share = share
+
+    def advance(self, task: str, done: int, total: int) -> None:
+        if not self._reach(task):
+            return
+        work, share = self._coming[0][1], max(done / total, self._share)
+        self._done, self._share = self._done + work * (share - self._share), share
+        left, spent = sum(w for _, w in self._coming) - work * share, time.monotonic() - self._start
+        whole = self._done / (self._done + left or 1)
+        is_known = whole > _LEAST_KNOWN and spent > _LEAST_SECONDS
+        self._listener.overall(task, whole, spent * left / self._done if is_known else None)
+
+    def _reach(self, task: str) -> bool:
+        names = [name for name, _ in self._coming]
+        if task in names[1:] and names[0] != task:
+            self._coming, self._share = self._coming[names.index(task) :], 0.0
+        return task in names
+
 
 class Counts(Listener):
     """Passes only `advance` on, to a callback."""
@@ -69,6 +124,17 @@ def listening(listener: Listener | None) -> Iterator[None]:
         yield
     finally:
         _LISTENER.reset(token)
+
+
+def job(tasks: Sequence[tuple[str, float]]) -> AbstractContextManager[None]:
+    """Inside the block, these tasks follow each other, each with so much work, in any one unit."""
+    return listening((listener := _LISTENER.get()) and _Job(listener, tasks))
+
+
+def skip(task: str, done: int, total: int) -> None:
+    """So many of a task's steps were done by an earlier run."""
+    if isinstance(listener := _LISTENER.get(), _Job):
+        listener.skip(task, done / total)
 
 
 def note(line: str) -> None:

@@ -88,6 +88,9 @@ SHIPS = {
     "max_seq_len": 8,
     "check": False,
     "report": "page.html",
+    "revision": "main",
+    "work": "kept",
+    "dry_run": True,
     "progress": LISTENER,
 }
 FILES = FORMATS | {
@@ -225,7 +228,8 @@ def keywords(function):
 
 def test_the_tables_have_every_setting():
     assert keywords(embpack.quantize) == FORMATS.keys()
-    assert keywords(embpack.quantize_model) == MODELS.keys() >= keywords(embpack.prepare)
+    assert keywords(embpack.quantize_model) - {"work"} == MODELS.keys()  # test_resuming.py
+    assert MODELS.keys() >= keywords(embpack.prepare)
     assert keywords(embpack.quantize_file) | FORMATS.keys() == FILES.keys()
     assert keywords(embpack.ship) == SHIPS.keys()
     assert keywords(embpack.export) - {"check"} == EXPORTS.keys()  # tests/targets/test_checks.py

@@ -3,6 +3,8 @@
 import copy
 import pickle
 import re
+from functools import reduce
+from operator import or_
 
 import pytest
 import torch
@@ -221,8 +223,8 @@ def test_a_fit_goes_on_from_any_checkpoint_to_the_same_bytes(done):
     planned = plan(task, make_request({"size": "60kB", "group_size": 32}))
     measured = measure(task, planned)
     steps = task, planned, allocate(planned, measured), measured
-    whole = fit(*steps, checkpoint=checkpoints.append)
-    start = pickle.loads(pickle.dumps(checkpoints[done - 1]))
+    whole = fit(*steps, checkpoint=lambda part: checkpoints.append(part) or part)
+    start = pickle.loads(pickle.dumps(reduce(or_, checkpoints[:done])))
     resumed = fit(*steps, start=start)
     assert (len(start.tables), len(whole.divisors)) == (done, 8)
     assert all(torch.equal(t.data, whole.tables[name].data) for name, t in resumed.tables.items())

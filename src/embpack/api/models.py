@@ -16,10 +16,10 @@ from embpack.integrations.sentence_transformers import is_sentence_transformer
 from embpack.integrations.transformers.structure import has_adapter, stop_rescaling
 from embpack.nn import module_kind
 from embpack.nn.swap import packed_tables, unpack_tables
-from embpack.pipeline.measure import widen
+from embpack.pipeline.needs import needs_of, refuse_if_short
 from embpack.pipeline.overrides import Matcher
-from embpack.pipeline.plan import plan
-from embpack.pipeline.quantize import Quantized, quantize
+from embpack.pipeline.plan import Plan, plan
+from embpack.pipeline.quantize import Quantized, quantize, widen
 from embpack.pipeline.recipes import WEIGHT, Recipe, get_recipe
 from embpack.pipeline.report import Report
 from embpack.pipeline.request import (
@@ -32,6 +32,8 @@ from embpack.pipeline.request import (
     Request,
     as_globs,
 )
+from embpack.pipeline.search import Judge
+from embpack.pipeline.work import Work, open_work
 from embpack.progress import Lines, listening
 from embpack.ptq.session import Session, refuse_if_begun
 from embpack.ptq.wrappers import defaults_of
@@ -39,6 +41,7 @@ from embpack.quantizers.settings import Method, Settings
 from embpack.tasks import task_of
 from embpack.tasks.base import Task
 from embpack.tasks.running import types_kept_on_error
+from embpack.texts import FilePath
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -92,11 +95,23 @@ def _ready(task: Task, request: Request) -> Iterator[Request]:
         yield request
 
 
-def run_pipeline(task: Task, request: Request, in_runtime: InRuntime | None = None) -> Quantized:
-    with _ready(task, request) as ready, task.undisturbed():
-        if ready.goal is None:
-            return quantize(task, ready)
-        return quantize(task, *judge_for(task, ready, ready.goal, in_runtime))
+@contextmanager
+def planning(
+    task: Task, request: Request, in_runtime: InRuntime | None = None
+) -> Iterator[tuple[Plan, Judge | None]]:
+    """Inside the block, the model is ready for `run_pipeline`."""
+    with _ready(task, request) as ready:
+        with task.undisturbed():
+            judge = None
+            if ready.goal is not None:
+                ready, judge = judge_for(task, ready, ready.goal, in_runtime)
+            planned = plan(task, ready)
+        yield planned, judge
+
+
+def run_pipeline(task: Task, planned: Plan, judge: Judge | None, work: Work) -> Quantized:
+    with task.undisturbed():
+        return quantize(task, planned, work, judge)
 
 
 def quantize_model(
@@ -124,6 +139,7 @@ def quantize_model(
     skip: Globs = None,
     fit_tokens: int = DEFAULT_FIT_TOKENS,
     tokenizer: Any = None,
+    work: FilePath | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Report:
     """Quantize a model's tables in place, with the Linear layers tied to them.
@@ -139,8 +155,8 @@ def quantize_model(
             model's bytes ("50%"), bits a weight ("4.5bpw") or "auto". It bounds the saved weights,
             or with `target` the exported file.
         fast: With a size or a recipe: a rougher result, from few samples and with no fit to them.
-        device: Where the model runs for calibration and the fit, such as "cuda". It ends where
-            it began. If it does not fit there, its layers go there one at a time.
+        device: Where the model runs for calibration and the fit: "cuda", "mps" or "auto". It
+            ends where it began. If it does not fit there, its layers go there one at a time.
         codes: Of adaptive tables. The default is "even", or "trellis" with a size and no target.
         recipe: Quantize every Linear too, and the activations, as `prepare` and `convert` do.
         importance: How often each row is used: counts for the tables with that many rows, or a
@@ -153,18 +169,24 @@ def quantize_model(
         only: Globs of the modules to quantize, in place of the default choice.
         skip: Globs of modules to leave alone.
         fit_tokens: With a size or a recipe, how many calibration tokens the Linears are fitted on.
+            By default a narrow model takes fewer than the most.
         tokenizer: For calibration. By default, the one that came with the model.
+        work: A folder for the finished steps. The same call then goes on where it was stopped.
         progress: Called now and then with a line about the work in hand.
 
     Returns:
         A report of each table's size before and after, and of what was skipped and why.
     """
     keywords = dict(locals())
-    for name in ("model", "tokenizer", "progress"):
+    for name in ("model", "tokenizer", "work", "progress"):
         del keywords[name]
     request, task = make_request(keywords), task_of(model, tokenizer)
-    with listening(progress and Lines(progress)):
-        return run_pipeline(task, request).report
+    steps = Work() if work is None else open_work(work, lasting=True)
+    with listening(progress and Lines(progress)), planning(task, request) as (planned, _):
+        refuse_if_short(needs_of(task, planned, measured=False), planned, steps.folder)
+        report = run_pipeline(task, planned, None, steps).report
+    steps.finish()
+    return report
 
 
 def prepare(

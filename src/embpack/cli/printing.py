@@ -12,11 +12,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from embpack.progress import Lines, Listener, listening
+from embpack.progress import Lines, Listener, listening, time_left
 
 _ANY_WIDTH = sys.maxsize  # a terminal wraps a long line itself, and a pipe wants it whole
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _OF_UNKNOWN_LENGTH = ""  # stands for the task while the bar shows a status line
+_WHOLE_JOB = "*"  # and while it shows a job of several tasks
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -104,7 +105,18 @@ class _Bars(Listener):
             self.stop()
         note(line)
 
+    def overall(self, task: str, share: float, seconds_left: float | None) -> None:
+        if self._task != _WHOLE_JOB:
+            self.stop()
+            self._task, self._bar = _WHOLE_JOB, _started_bar(task, with_time=False)
+        shown = {"description": plain(task) + time_left(seconds_left), "total": 1}
+        self._bar.update(self._bar.task_ids[0], completed=share, **shown)
+        if share >= 1:
+            self.stop()
+
     def status(self, line: str) -> None:
+        if self._task == _WHOLE_JOB:
+            return
         if self._task != _OF_UNKNOWN_LENGTH:
             self.stop()
             self._task, self._bar = _OF_UNKNOWN_LENGTH, _started_bar(plain(line))
@@ -124,14 +136,14 @@ class _Bars(Listener):
         self._task = self._bar = None
 
 
-def _started_bar(task: str) -> Any:
+def _started_bar(task: str, *, with_time: bool = True) -> Any:
     from rich import progress
 
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
-        progress.TimeRemainingColumn(),
+        *[progress.TimeRemainingColumn()] * with_time,
         console=Console(file=sys.stderr),
         transient=True,
         redirect_stdout=False,

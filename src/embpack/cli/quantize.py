@@ -17,7 +17,7 @@ from embpack.progress import Listener, listening
 from embpack.sizes import format_bytes
 
 if TYPE_CHECKING:
-    from embpack.api.ship import Shipped
+    from embpack.api.shipped import Shipped
 
 _NAMES_SHOWN = 5
 # The help's sections, by the option that opens each.
@@ -80,10 +80,11 @@ def quantize(
         _option("PATH", "Write the whole model for a runtime. .gguf, .onnx and .pte imply which."),
     ] = None,
     size: Annotated[
-        str | None,
+        list[str] | None,
         _option(
             "SIZE",
-            "Quantize every matrix, to fit: 76MB, 50% of the checkpoint, 4.5bpw or auto.",
+            "Quantize every matrix, to fit: 76MB, 50% of the checkpoint, 4.5bpw or auto. "
+            "Repeat it to compare several, with {size} in the path.",
             "--size",
         ),
     ] = None,
@@ -99,6 +100,9 @@ def quantize(
     ] = None,
     fast: Annotated[
         bool, typer.Option("--fast", help="A rougher result, in a small part of the time.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the plan, and its time, memory and disk.")
     ] = False,
     max_kl: Annotated[
         float | None, _option("NATS", "The most KL to allow. Without a size, it chooses one.")
@@ -168,8 +172,14 @@ def quantize(
     params: Annotated[
         Path | None, _option("FILE", "The params.json of a Meta-style checkpoint.")
     ] = None,
+    revision: Annotated[
+        str | None, _option("NAME", "The branch, tag or commit of a model on the hub.")
+    ] = None,
     device: Annotated[
-        str | None, _option("cpu|cuda", "Where to run the model for calibration and the fit.")
+        str | None, _option("auto|cpu|cuda|mps", "Where to calibrate and fit. By default, cpu.")
+    ] = None,
+    work: Annotated[
+        Path | None, _option("DIR", "Keep finished steps here, and not in your cache folder.")
     ] = None,
     seed: Annotated[int, _option("N", "The same seed gives the same tables.")] = 0,
     force: Annotated[
@@ -194,6 +204,7 @@ def quantize(
 
     given: dict[str, Any] = dict(context.params)
     given |= {"group_size": _group_size(group_size), "tiers": _tiers(tiers)}
+    given["size"] = size[0] if size and len(size) == 1 else size or None
     del given["model"], given["output"], given["export"]
     if output is not None and export is None and targets.implied_by(output):
         output, export = None, output
@@ -209,8 +220,15 @@ def quantize(
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = lambda message, *_, **__: note(message)
         shipped = ship(model, export, save=output, **given)
+    if dry_run:
+        return say(shipped)
+    if isinstance(shipped, dict):
+        for label, each in shipped.items():
+            say(f"\n--size {label}")
+            _say_summary(each)
+        return say(f"\nSide by side, with a bar for each one's loss:\n{shipped}")
     _say_summary(shipped)
-    if size is None and ptq is None and export is None:
+    if not size and ptq is None and export is None:
         flags = [
             "--size",
             "auto",

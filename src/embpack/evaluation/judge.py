@@ -18,7 +18,7 @@ from embpack.pipeline.request import Goal, Request
 from embpack.tasks import task_of
 from embpack.tasks.base import MOST_CHARACTERS, Task
 from embpack.tasks.runners import InfillRunner, LogitsRunner, Runner, VectorRunner
-from embpack.tasks.running import Caster, twin
+from embpack.tasks.running import twin, widened_as_it_runs
 from embpack.tasks.sampling import sample_ids
 from embpack.texts import FilePath, read_chunks, read_lines
 
@@ -191,6 +191,6 @@ def judge_for(
     texts = UserTexts([], [], [])
     if request.calibration is not None:
         texts = split_file(request.calibration, by_line=goal.min_cosine is not None)
-    reference = Caster(torch.float32).ready(task.model)
+    reference = widened_as_it_runs(task.model)
     judge = SampleJudge(reference, task.tokenizer, goal, texts, request.settings.seed, in_runtime)
     return replace(request, calibration=texts.calibration or None), judge

@@ -55,7 +55,29 @@ _FEED_FORWARD = re.compile(
 )
 LONGEST_TEXT = 300
 FLOOR = 1e-9  # a logarithmic axis cannot show zero
-MARGIN = 0.2  # in bits, and in powers of ten
+MARGIN = 0.2  # in powers of ten
+
+
+class Compared(NamedTuple):
+    """One of several sizes."""
+
+    label: str
+    nbytes: int
+    results: Results
+
+    @property
+    def loss(self) -> float:
+        return self.named_loss[1]
+
+    @property
+    def named_loss(self) -> tuple[str, float]:
+        """A figure that is zero at best; NaN if there is none."""
+        if "sqnr" in self.results:
+            return "KL", self.results["sqnr"]["kl"]
+        if "cosine" in self.results.get("similarity", {}):
+            return "1 − cosine", 1 - self.results["similarity"]["cosine"]
+        noise = 10 ** (-self.results.get("answers", {}).get("sqnr_db", math.nan) / 10)
+        return "The scores' noise", noise
 
 
 def report_destination(path: FilePath, force: bool, inputs: Iterable[Any]) -> Destination:
@@ -79,6 +101,7 @@ def write_report(
     search: Search | None = None,
     against: str = "",
     exported: Exported | None = None,
+    compared: Sequence[Compared] = (),
 ) -> None:
     """Write the page. The modules are in the types that they are stored in, or None."""
     modules = {"Reference": reference, "This model": model}
@@ -94,7 +117,10 @@ def write_report(
         sizes=sizes,
         figures={method: describe(method, figures) for method, figures in results.items()},
         search=search,
-        plot=search and Plot(search),
+        plot=search and Plot([(t.budget, t.loss) for t in search.trials], search.goal.loss),
+        compared=compared,
+        headlines=lambda results: list(headlines(results)),
+        plot_of_sizes=Plot([(each.nbytes / 1e6, each.loss) for each in compared]),
         tables=tables,
         tiers=tiers,
         bits=[] if model is None else bits_by_part(model),
@@ -114,6 +140,11 @@ def _tiles(
             yield format_bytes(sum(sizes["This model"])), before
         else:
             yield format_bytes(exported.size), f"to ship for {exported.target}, {before}"
+    yield from headlines(results)
+
+
+def headlines(results: Results) -> Iterator[tuple[str, str]]:
+    """The main figures as text, each with its label."""
     for method, figure, pattern, label in _HEADLINES:
         if figure in results.get(method, {}):
             yield pattern.format(results[method][figure]), label
@@ -230,28 +261,32 @@ def _log(loss: float) -> float:
 
 
 class Plot:
-    """Coordinates for the plot of a size search: bits a weight against the log of the loss."""
+    """Coordinates for a plot of sizes against the log of their losses, and of a limit."""
 
     width, height = 800, 320
     left, right, top, bottom = 70, 780, 15, 270
 
-    def __init__(self, search: Search) -> None:
-        finite = (trial for trial in search.trials if math.isfinite(trial.loss))
-        self.trials = sorted(finite, key=lambda trial: trial.budget)
-        logs = [_log(search.goal.loss), *(_log(trial.loss) for trial in self.trials)]
-        self._first, self._last = self.trials[0].budget - MARGIN, self.trials[-1].budget + MARGIN
-        self._low, self._high = min(logs) - MARGIN, max(logs) + MARGIN
+    def __init__(self, points: Iterable[tuple[float, float]], limit: float | None = None) -> None:
+        self.points, self.limit = sorted(p for p in points if math.isfinite(p[1])), limit
+        sizes = [size for size, _ in self.points] or [1.0]
+        logs = [
+            _log(loss) for loss in (limit, *(loss for _, loss in self.points)) if loss is not None
+        ]
+        margin = max(sizes[-1] - sizes[0], sizes[0] / 4) / 10
+        self._first, self._last = sizes[0] - margin, sizes[-1] + margin
+        self._low, self._high = min(logs, default=0) - MARGIN, max(logs, default=0) + MARGIN
 
-    def x(self, budget: float) -> float:
-        share = (budget - self._first) / (self._last - self._first)
+    def x(self, size: float) -> float:
+        share = (size - self._first) / (self._last - self._first)
         return round(self.left + share * (self.right - self.left), 1)
 
     def y(self, loss: float) -> float:
         share = (self._high - _log(loss)) / (self._high - self._low)
         return round(self.top + share * (self.bottom - self.top), 1)
 
-    def budget_ticks(self) -> list[float]:
-        step = 0.25 if self._last - self._first < 3 else 1
+    def size_ticks(self) -> list[float]:
+        power = 10.0 ** math.floor(math.log10(least := (self._last - self._first) / 10))
+        step = next(digit * power for digit in (1, 2, 5, 10) if digit * power >= least)
         ticks = range(math.ceil(self._first / step), math.floor(self._last / step) + 1)
         return [tick * step for tick in ticks]
 

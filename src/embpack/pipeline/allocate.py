@@ -34,7 +34,6 @@ from embpack.quantizers.trellis import adaptive_format
 
 # The samples are few, so each row also gets this share of its matrix's mean.
 _LAYER_FLOOR, _TABLE_FLOOR = 0.1, 0.25
-_MOST_RTN_LOSS = 16  # times the cost under GPTQ
 _TRIAL_VALUES, _LEAST_TRIAL_ROWS = 1 << 14, 16  # on which a packed format's error is measured
 _EXPERT_PRIOR_TOKENS = 32  # with so many, an expert's own cost counts as much as the usual one
 _EXPERT_NUMBER = re.compile(r"(\.experts(?:\.\w+_proj)?)\.\d+")
@@ -83,13 +82,13 @@ def allocate(plan: Plan, measured: Measurement) -> Allocation:
         allotted = take(steps)
         for weight in stack:
             allocation[weight.name] = allotted
-            if costs[weight.name].is_rtn and allotted.settings.method is None:
+            if plan.request.fast and allotted.transform and allotted.settings.method is None:
                 settings = replace(allotted.settings, method="search")
                 allocation[weight.name] = replace(allotted, settings=settings)
     return allocation
 
 
-def _siblings(weights: Sequence[PlannedWeight]) -> list[list[PlannedWeight]]:
+def siblings(weights: Sequence[PlannedWeight]) -> list[list[PlannedWeight]]:
     """One projection of all of a layer's experts together, and any other weight alone."""
     groups = defaultdict(list)
     for weight in weights:
@@ -100,7 +99,7 @@ def _siblings(weights: Sequence[PlannedWeight]) -> list[list[PlannedWeight]]:
 def _stacks(plan: Plan, choices: Mapping[str, Choices]) -> list[list[PlannedWeight]]:
     """The weights that must take one format together."""
     target, stacks = plan.request.settings.target, []
-    for group in _siblings(plan.weights):
+    for group in siblings(plan.weights):
         is_alike = all(choices[w.name].sizes == choices[group[0].name].sizes for w in group)
         stacks += [group] if target and target.stacks_experts and is_alike else [[w] for w in group]
     return stacks
@@ -124,13 +123,14 @@ def _error_costs(plan: Plan, measured: Measurement) -> dict[str, _ErrorCost]:
         shares = (rows.double() / rows.sum() if rows.any() else rows.double()) + floor / len(rows)
         if weight.settings.prune and weight.importance is not None:
             shares *= weight.importance > 0
-        is_rtn = plan.request.fast and not _needs_gptq(weight, fisher)
+        # A packed table has its whole Hessian, and so gets GPTQ even when it is to be fast.
+        is_rtn = plan.request.fast and (weight.role == "layer" or weight.settings.wants_adaptive)
         if fisher is None:
             columns = (usual / scale(weight)).expand(weight.shape[1])
         else:
             columns = fisher.diagonal if is_rtn else fisher.pivots
         costs[weight.name] = _ErrorCost(shares / shares.sum(), columns, is_rtn, kept, fisher)
-    for experts in _siblings(plan.weights):
+    for experts in siblings(plan.weights):
         reached = [costs[w.name].columns.mean() for w in experts if fishers[w]]
         if len(experts) > 1 and reached:
             ordinary = torch.stack(reached).mean()
@@ -144,16 +144,6 @@ def _toward(cost: _ErrorCost, ordinary: Tensor) -> _ErrorCost:
     trust = tokens / (tokens + _EXPERT_PRIOR_TOKENS)
     shares = trust * cost.shares + (1 - trust) / len(cost.shares)
     return cost._replace(shares=shares, columns=trust * cost.columns + (1 - trust) * ordinary)
-
-
-def _needs_gptq(weight: PlannedWeight, fisher: Fisher | None) -> bool:
-    """Even when it is to be fast: a packed head that meets a few huge channels, as GPT-2's does.
-
-    An adaptive table has a gain for each column, and a layer has activation-aware scales.
-    """
-    if fisher is None or fisher.hessian is None or weight.settings.wants_adaptive:
-        return False
-    return bool(fisher.diagonal.sum() > _MOST_RTN_LOSS * fisher.pivots.sum())
 
 
 def _packed_curve(

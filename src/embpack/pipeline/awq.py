@@ -19,6 +19,8 @@ from embpack.formats import Format
 from embpack.formats.packing import pack_rows, unpack_rows
 from embpack.integrations.transformers.blocks import Fold
 from embpack.nn import QuantizedModule, float_matrix, module_kind
+from embpack.quantizers.hessian import diagonal_of, surveyed_blocks
+from embpack.quantizers.survey import row_chunks
 from embpack.tables import PackedTable, Table
 
 LEAST_SCALE, MOST_SCALE = 1 / 8, 64.0
@@ -60,9 +62,16 @@ def _floored(values: Tensor) -> Tensor:
 
 def _unexplained_energy(hessian: Tensor) -> Tensor:
     """The part of each channel's energy that the others do not predict. GPTQ undoes the rest."""
-    energy = _floored(hessian.diag())
-    damped = hessian + (_DAMPING * energy.median() + 1e-5 * energy).diag()
-    return (1 / torch.cholesky_inverse(torch.linalg.cholesky(damped)).diag()).float()
+    energy = _floored(diagonal_of(hessian))
+    damping = _DAMPING * energy.median() + 1e-5 * energy
+    if hessian.dim() == 1:
+        return (energy + damping).float().cpu()
+    blocks = surveyed_blocks(hessian)
+    damped = (
+        b + own.diag() for b, own in zip(blocks, damping.tensor_split(len(blocks)), strict=True)
+    )
+    inverses = (torch.cholesky_inverse(torch.linalg.cholesky(block)) for block in damped)
+    return 1 / torch.cat([inverse.diag() for inverse in inverses]).float().cpu()
 
 
 def _per_channel(per_column: Tensor, fold: Fold, reduce: str) -> Tensor:
@@ -98,18 +107,20 @@ def choose_scales(
     brought down for as long as that gains more than it costs the weights.
     """
     energy = _unexplained_energy(hessian)
-    columns = _floored(torch.stack([w.float().square().sum(0) for w, _ in weights]).sum(0))
+    chunks = (rows for weight, _ in weights for _, rows in row_chunks(weight))
+    columns = _floored(torch.stack([rows.square().sum(0) for rows in chunks]).sum(0))
     ratios = _per_channel(energy, fold, "sum") / _per_channel(columns, fold, "sum")
     scales = _normalized(ratios**0.25)
     if grid is None:
         return scales
-    peaks = _TOKEN_PEAK * hessian.diag().sqrt().float() if grid.peaks is None else grid.peaks
-    peaks = _floored(_per_channel(peaks.to(hessian.device), fold, "amax"))
+    peaks = _TOKEN_PEAK * diagonal_of(hessian).sqrt().float() if grid.peaks is None else grid.peaks
+    peaks = _floored(_per_channel(peaks.cpu(), fold, "amax"))
 
     def noise(candidate: Tensor) -> float:
         step = (peaks / candidate).max() / 2 ** (grid.bits - 1)
         spread = fold.for_columns(candidate)
-        of_weights = sum(_weight_noise(w * spread, fmt, energy / spread**2) for w, fmt in weights)
+        costs = energy / spread**2
+        of_weights = sum(_weight_noise(w.cpu() * spread, fmt, costs) for w, fmt in weights)
         return of_weights + float(step**2 * (columns @ spread**2))
 
     ceilings = ((peaks / scales).max() / 2**cut for cut in range(_PEAK_CUTS))

@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 
 from embpack.errors import InputError
+from embpack.pipeline.fisher import TEMPERING
 from embpack.pipeline.heldout import HeldOut, held_rows
-from embpack.quantizers.hessian import Hessian
+from embpack.quantizers.hessian import Hessian, cholesky_
 from embpack.tasks.running import rough_products
 
 # A transformer's first token is hundreds of times larger than the rest. Capped at these multiples
@@ -27,9 +28,8 @@ _RIDGE = 0.03  # of the unit diagonal
 # A channel that was quiet on these inputs may not be on others, so it counts as this share of the
 # mean energy. Without it the fit gives such channels huge weights, as after Whisper's GELUs.
 _QUIET = 0.1
-# The Fisher weights of tokens are noisy, and a few have nearly all. So they are raised to a power,
-# and capped at a multiple of their mean where the effective number of tokens is counted.
-_TEMPERING, _MOST_COUNTED = 0.75, 16.0
+# Where the effective number of tokens is counted, none has more than this times the mean weight.
+_MOST_COUNTED = 16.0
 _TINY = 1e-30
 _CHUNK_ROWS = 1024
 _MOST_CORRECTED = 1 << 27  # weights; a large vocabulary's head would need gigabytes
@@ -77,7 +77,7 @@ class LayerInputs:
         self._count = self._tokens = count - float(self._held.sum())
         self._factors = _caps(norms, _INPUT_CAP)
         if weights is not None and weights.any():
-            weights = (weights / weights.mean()).to(norms.device) ** _TEMPERING
+            weights = (weights / weights.mean()).to(norms.device) ** TEMPERING
             self._factors = weights.sqrt()[:, None]
             bulk = weights.clamp(max=_MOST_COUNTED)
             self._tokens *= float(bulk.mean().square() / bulk.square().mean())
@@ -90,7 +90,7 @@ class LayerInputs:
 
     @property
     def hessian(self) -> Tensor:
-        """Shrunk towards its diagonal, the more so the fewer tokens there are for its width."""
+        """A copy, shrunk towards its diagonal: the more, the fewer tokens there are a column."""
         width, diagonal = len(self._hessian), self._hessian.diag()
         shrinkage = width / (width + 2 * self._tokens)
         hessian = self._hessian * (1 - shrinkage)
@@ -123,12 +123,12 @@ class LayerInputs:
         if stream is None and 2 * len(ours) > ours.shape[1]:
             if self._input_correction is None:
                 self._input_correction = self._predict(torch.cat(list(drifts)))
-            return ours.addmm(ours, self._input_correction.T).to(weight.device)
+            return ours.addmm(ours, self._input_correction.T)
         errors = torch.cat([drift @ ours.T for drift in drifts])
         if stream is not None:
             for span in spans:
                 errors[span] += stream[1][span].sub_(stream[0][span])
-        return (ours + self._predict(errors).T).to(weight.device)
+        return ours + self._predict(errors).T
 
     def _predict(self, errors: Tensor) -> Tensor:
         """Coefficients `[inputs, outputs]` that predict `errors` from the inputs.
@@ -147,9 +147,10 @@ class LayerInputs:
         spread = spread.where(spread > 0, 1)[:, None]
         hessian = (self._hessian / spread).div_(spread.T)
         hessian.diagonal().add_(_RIDGE)
-        lower = torch.linalg.cholesky(hessian)
-        del hessian
-        first, second = (solve_triangular(lower, half / spread, upper=False) for half in halves)
-        mean, precision = (first + second) / 2, 1 / (errors.square().mean(0) + _TINY)
-        trust = ((first * second) @ precision / (mean.square() @ precision + _TINY)).clamp(0, 1)
-        return solve_triangular(lower.T, mean * trust[:, None], upper=True) / spread
+        lower = cholesky_(hessian)
+        first, second = (solve_triangular(lower, half, upper=False) for half in halves.div_(spread))
+        del halves
+        precision = 1 / (errors.square().mean(0) + _TINY)
+        agreement, mean = (first * second) @ precision, first.add_(second).div_(2)
+        trust = (agreement / (mean.square() @ precision + _TINY)).clamp(0, 1)
+        return solve_triangular(lower.T, mean.mul_(trust[:, None]), upper=True).div_(spread)

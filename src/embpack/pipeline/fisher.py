@@ -5,38 +5,51 @@ With `g` the gradient at a Linear's output and `x` its input, an error `e` in ro
     F[i] / sum(F) * e @ H @ e / 2,  with  F[i] = sum(g[i]²)  and  H = sum(|g|² x xᵀ)
 
 over all tokens. This is the Kronecker factoring of K-FAC (Martens and Grosse, 2015), with a
-diagonal output side. For a table that is looked up, `H` is `sum(g gᵀ)` over its rows' gradients.
+diagonal output side. The fit also uses that side's diagonal blocks, `G = sum(g gᵀ)`.
+For a table that is looked up, `H` is `sum(g gᵀ)` over its rows' gradients.
 
 Runtimes round a Linear's input to 8 bits, in blocks with a `step` each. With `d` the gradient at
 that input, this costs `sum(step² d²) / 24`. One huge channel makes its whole block coarse.
 """
 
+import operator
+import weakref
 from bisect import bisect_left
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Container, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import allow_mutation_on_saved_tensors
+from torch.autograd.graph import allow_mutation_on_saved_tensors, saved_tensors_hooks
 from torch.nn.functional import pad
 
 from embpack.errors import InputError, option
 from embpack.nn import module_kind
 from embpack.nn.activations import map_input
 from embpack.pipeline.heldout import Holder
+from embpack.pipeline.plan import Plan
 from embpack.pipeline.weights import PlannedWeight
 from embpack.quantizers.hessian import Hessian
 from embpack.quantizers.survey import CHUNK_VALUES
+from embpack.storage.work import Spill
 from embpack.tasks.base import Reading, Task
 from embpack.tasks.calls import Call, Forward, Intercept, Padding, intercepting
 
 # All layers' Hessians would not fit in memory, so only diagonal blocks are kept, and the fit makes
 # each whole one when it gets there. Tables are fitted before the layers, so they keep theirs whole.
 _LAYER_BLOCK, _TABLE_BLOCK = 128, 4096
+_GRAM_BLOCK = 128
+SPILLED_WEIGHTS = 1 << 26  # from so many, the activations wait for the backward pass on disk
+# A table's Hessian gets this share of its typical entry for each column that there is to a token.
+_TABLE_RIDGE = 0.25
 INPUT_BLOCKS = (32, 64, 128, 256)  # each is twice the last
+TEMPERING = 0.75  # the tokens' weights are noisy, and a few have nearly all, so they get this power
+
+Kept = Callable[[], Tensor]  # gives an activation back
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +62,7 @@ class Fisher:
     pivots: Tensor  # of its LDL factor: each column's cost under GPTQ
     hessian: Tensor | None  # a table's `H`, if it was kept whole
     held_out: Tensor | None  # weighted inputs that are not in that `H`
+    gram: Tensor | None  # a layer's `G`, in any unit
     rounding: Tensor  # twice the cost of 8-bit inputs: in each of INPUT_BLOCKS, then by token
 
     def rounding_cost(self, block: int) -> float:
@@ -57,10 +71,11 @@ class Fisher:
 
 
 class _Sums:
-    def __init__(self, weight: PlannedWeight) -> None:
+    def __init__(self, weight: PlannedWeight, with_gram: bool) -> None:
         (rows, width), self._is_layer = weight.shape, weight.role == "layer"
         self.rows, self.holder, self.tokens = torch.zeros(rows), Holder(), 0
         self.rounding = torch.zeros(len(INPUT_BLOCKS) + 1, dtype=torch.float64)
+        self.gram = Hessian(rows, block=_GRAM_BLOCK) if with_gram and self._is_layer else None
         self.hessian = (
             Hessian(width, block=_LAYER_BLOCK)
             if self._is_layer
@@ -68,19 +83,23 @@ class _Sums:
         )
 
     def result(self) -> Fisher | None:
-        blocks = self.hessian.blocks().double()
+        blocks = self.hessian.blocks().to(torch.float64, copy=True)
         if not blocks.isfinite().all():
             raise InputError("the model gave NaN or infinity when it ran backward")
         if not blocks.any():
             return None
         is_kept = self.hessian.is_whole and not self._is_layer
+        pivots, gram = _pivots(blocks), self.gram.blocks() if self.gram else None
+        ridge = _TABLE_RIDGE * self.hessian.width / self.hessian.count
+        blocks[0].diagonal().add_(ridge * blocks[0].diagonal().median())
         return Fisher(
             tokens=self.tokens,
             rows=self.rows.clone(),
             diagonal=self.hessian.diagonal().double(),
-            pivots=_pivots(blocks)[: self.hessian.width],
+            pivots=pivots[: self.hessian.width],
             hessian=blocks[0] if is_kept else None,
             held_out=self.holder.held_out(),
+            gram=None if gram is None else (gram / gram.max().clamp(min=1e-37)).bfloat16(),
             rounding=self.rounding.clone(),
         )
 
@@ -98,8 +117,12 @@ class BackwardPass:
     """Hooks the gradient at each weight's outputs. No parameter's own gradient is touched."""
 
     @torch.inference_mode(False)
-    def __init__(self, task: Task, weights: Sequence[PlannedWeight], seed: int) -> None:
-        self._sums = {weight: _Sums(weight) for weight in weights}
+    def __init__(self, task: Task, plan: Plan, scratch: Path | None) -> None:
+        weights, seed, self._scratch = plan.weights, plan.request.settings.seed, scratch
+        self._sums = {w: _Sums(w, w.is_sequential and not plan.request.fast) for w in weights}
+        self._spills = sum(w.shape.numel() for w in weights if w.is_multiplied) >= SPILLED_WEIGHTS
+        self._keep: Callable[[Tensor], Kept] = _in_memory
+        self._latest: tuple[Tensor, Kept] | None = None
         self._task, self._generator = task, torch.Generator().manual_seed(seed)
         self._intercepts = [
             Intercept(module, partial(self._tap, weight))
@@ -110,11 +133,18 @@ class BackwardPass:
         self._anchor = torch.zeros((), requires_grad=True)  # what the backward pass is asked for
         self._padding = Padding()
         self._tokens: dict[str, Tensor] = {}
-        self._by_input: dict[int, tuple[Tensor, Tensor]] = {}
+        self._by_input: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
 
     def run(self, call: Call) -> dict[str, Tensor]:
         """By the name of each sequential weight: how much each token of its first use matters."""
-        with allow_mutation_on_saved_tensors() if self._task.works_in_place else nullcontext():
+        with ExitStack() as stack:
+            if self._task.works_in_place:
+                stack.enter_context(allow_mutation_on_saved_tensors())
+            elif self._spills:
+                spill = stack.enter_context(closing(Spill(self._scratch)))
+                stored = {x.untyped_storage().data_ptr() for x in self._task.model.parameters()}
+                self._keep = partial(_spilled, spill, stored)
+                stack.enter_context(saved_tensors_hooks(self._keep, operator.call))
             return self._run(call)
 
     def results(self) -> dict[str, Fisher | None]:
@@ -131,7 +161,7 @@ class BackwardPass:
             with torch.enable_grad(), intercepting(self._intercepts):
                 scalar = _probe(self._task.read(call.run()), self._padding, self._generator)
         finally:
-            self._by_input = {}
+            self._by_input, self._latest = {}, None
         try:
             if scalar.requires_grad:
                 torch.autograd.grad(scalar, self._anchor, allow_unused=True)
@@ -145,7 +175,7 @@ class BackwardPass:
         (_, args, kwargs), x = call, call.input
         if isinstance(x, Tensor) and x.requires_grad and x.numel() and weight.is_multiplied:
             own = x.view_as(x)  # whose gradient comes from this Linear alone
-            own.register_hook(partial(self._see_input, weight, x.detach()))
+            own.register_hook(partial(self._see_input, weight, self._kept(x)))
             args, kwargs = map_input(lambda _: own, args, kwargs)
         output = forward(*args, **kwargs)
         if not (isinstance(x, Tensor) and isinstance(output, Tensor) and torch.is_grad_enabled()):
@@ -158,19 +188,26 @@ class BackwardPass:
                 return output
             see = partial(self._see_lookup, weight, _pooling(call.module, x, output))
         elif (x.shape[-1], *output.shape) == (width, *x.shape[:-1], rows):
-            see = partial(self._see_product, weight, x.detach(), self._shared_tokens(weight, x))
+            see = partial(self._see_product, weight, self._kept(x), self._shared_tokens(weight, x))
         else:
             return output
         output = output + self._anchor
         output.register_hook(see)
         return output
 
+    def _kept(self, x: Tensor) -> Kept:
+        """Once for all the Linears that share it."""
+        if self._latest is None or self._latest[0] is not x:
+            self._latest = x, self._keep(x)
+        return self._latest[1]
+
     def _shared_tokens(self, weight: PlannedWeight, x: Tensor) -> Tensor | None:
         """Linears with the same input share one Hessian, and so one weight for each token."""
         if not weight.is_sequential or weight.name in self._tokens:
             return None
-        if id(x) not in self._by_input:
-            self._by_input[id(x)] = x, torch.zeros(self._padding.drop(x).shape[:-1].numel())
+        if id(x) not in self._by_input or self._by_input[id(x)][0]() is not x:
+            count = self._padding.drop(x).shape[:-1].numel()
+            self._by_input[id(x)] = weakref.ref(x), torch.zeros(count)
         self._tokens[weight.name] = self._by_input[id(x)][1]
         return self._tokens[weight.name]
 
@@ -178,23 +215,38 @@ class BackwardPass:
         return self._padding.drop(values).reshape(-1, values.shape[-1])
 
     def _see_product(
-        self, weight: PlannedWeight, x: Tensor, tokens: Tensor | None, gradient: Tensor
+        self, weight: PlannedWeight, x: Kept, tokens: Tensor | None, gradient: Tensor
     ) -> None:
-        sums, squared = self._sums[weight], self._rows(gradient).float().square()
-        each_token = squared.sum(1)
-        sums.tokens += len(squared)
-        sums.rows += squared.sum(0).cpu()
-        inputs = self._rows(x) * each_token.sqrt()[:, None]
+        sums, rows, energies = self._sums[weight], self._rows(gradient), []
+        for chunk in rows.split(max(1, CHUNK_VALUES // rows.shape[1])):
+            squared = (chunk := chunk.float()).square()
+            energies.append(squared.sum(1))
+            sums.rows += squared.sum(0).cpu()
+            if sums.gram is not None:
+                tempered = energies[-1].clamp(min=1e-30) ** ((TEMPERING - 1) / 2)
+                sums.gram.add(chunk * tempered[:, None])
+        sums.tokens += len(each_token := torch.cat(energies))
+        inputs = self._rows(x()) * each_token.sqrt()[:, None]
         sums.hessian.add(inputs if weight.is_sequential else sums.holder.without_held(inputs))
         if tokens is not None:
             tokens += each_token.cpu() * self._mean_squares[weight]
 
-    def _see_input(self, weight: PlannedWeight, x: Tensor, gradient: Tensor | None) -> None:
+    def _see_input(self, weight: PlannedWeight, x: Kept, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self._sums[weight].rounding += _rounding_costs(self._rows(x), self._rows(gradient))
+            self._sums[weight].rounding += _rounding_costs(self._rows(x()), self._rows(gradient))
 
     def _see_lookup(self, weight: PlannedWeight, factor: float, gradient: Tensor) -> None:
         self._sums[weight].hessian.add(self._rows(gradient).float() * factor)
+
+
+def _in_memory(tensor: Tensor) -> Kept:
+    return tensor.detach().detach
+
+
+def _spilled(spill: Spill, weights: Container[int], tensor: Tensor) -> Kept:
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    is_activation = is_plain and tensor.untyped_storage().data_ptr() not in weights
+    return spill.put(tensor) if is_activation else _in_memory(tensor)
 
 
 def _rounding_costs(x: Tensor, gradient: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ Tables come first, so that the layers learn to undo their errors. The samples th
 each Linear is fitted when they reach it: scales, drift correction, GPTQ.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -35,7 +35,6 @@ from embpack.quantizers import Statistics
 from embpack.quantizers.adaptive import fit_tiers
 from embpack.quantizers.allocation import BudgetError
 from embpack.quantizers.dispatch import round_like
-from embpack.quantizers.hessian import dense
 from embpack.quantizers.observers import fit_observed
 from embpack.quantizers.survey import survey
 from embpack.tables import Table
@@ -59,13 +58,20 @@ class Fit:
         rounded: The weights that round to nearest served better on held-out inputs.
     """
 
-    tables: Mapping[str, Table] = field(default_factory=dict)
-    scales: Mapping[str, Scales] = field(default_factory=dict)
-    divisors: Mapping[str, Tensor] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict)
+    scales: dict[str, Scales] = field(default_factory=dict)
+    divisors: dict[str, Tensor] = field(default_factory=dict)
     rounded: frozenset[str] = frozenset()
 
     def scales_of(self, weight: PlannedWeight) -> Scales:
         return self.scales.get(weight.name, Scales())
+
+    def __or__(self, more: "Fit") -> "Fit":
+        return Fit(**{name: own | vars(more)[name] for name, own in vars(self).items()})
+
+
+# Is given what one more weight adds to a fit, and returns the same, which it may keep elsewhere.
+Checkpoint = Callable[[Fit], Fit]
 
 
 def fit(
@@ -75,10 +81,11 @@ def fit(
     measured: Measurement,
     *,
     start: Fit | None = None,
-    checkpoint: Callable[[Fit], object] = id,
+    checkpoint: Checkpoint = lambda part: part,
 ) -> Fit:
-    """`checkpoint` is given the fit after each weight. Any of those may `start` a later call."""
+    """The parts that `checkpoint` was given, up to any one, may together `start` a later call."""
     fitter = _Fitter(task, plan, allocation, measured, start or Fit(), checkpoint)
+    progress.skip(FITTING, len(fitter.fit.tables), len(plan.weights) or 1)
     has_layers = any(weight.is_sequential for weight in plan.weights)
     replays = has_layers and bool(measured.samples) and not plan.request.fast
     with placed(task, plan, runs=replays), torch.no_grad():
@@ -89,22 +96,21 @@ def fit(
             fitter.fit_in_sequence()
         for weight in plan.weights:  # those that no sample reached
             fitter.fit_alone(weight)
-    return _finished(fitter.fit, plan)
+    return _finished(fitter.fit, plan, checkpoint)
 
 
 @torch.inference_mode(False)  # or no gradient would pass these tables later
-def _finished(fit: Fit, plan: Plan) -> Fit:
+def _finished(fit: Fit, plan: Plan, checkpoint: Checkpoint) -> Fit:
     """A Linear's rows take the next one's scales only now, since that rounds their own again.
 
     Until then a table never changes, so a fit that is resumed sees the same activations.
     """
-    tables, scales = {}, dict(fit.scales)
     for weight in plan.weights:
-        tables[weight.name], own = _beside(fit.tables[weight.name], weight), fit.scales_of(weight)
+        name, own = weight.name, fit.scales_of(weight)
         if (rows := fit.divisors.get(weight.names[0])) is not None and own.rows is None:
-            tables[weight.name] = with_rows_divided(tables[weight.name], rows)
-            scales[weight.name] = own._replace(rows=rows)
-    return replace(fit, tables=tables, scales=scales)
+            table = with_rows_divided(fit.tables[name], rows)
+            fit |= checkpoint(Fit(tables={name: table}, scales={name: own._replace(rows=rows)}))
+    return replace(fit, tables={w.name: _beside(fit.tables[w.name], w) for w in plan.weights})
 
 
 def _beside(table: Table, weight: PlannedWeight) -> Table:
@@ -121,7 +127,7 @@ class _Fitter:
         allocation: Allocation,
         measured: Measurement,
         start: Fit,
-        checkpoint: Callable[[Fit], object],
+        checkpoint: Checkpoint,
     ) -> None:
         self._model, self._plan, self._structure = task.model, plan, task.structure()
         self._allocation, self._measured = allocation, measured
@@ -143,7 +149,7 @@ class _Fitter:
         # All the samples pass through one Linear before the next, so each is decoded about once.
         if self._decoded is None or self._decoded[0] is not weight:
             decoded = self.fit.scales_of(weight).undone(table.dequantize(torch.float32))
-            self._decoded = weight, decoded.to(x.device, weight.matrix.dtype)
+            self._decoded = weight, decoded.to(weight.matrix.dtype).to(x.device)
         return self._decoded[1]
 
     def fit_alone(self, weight: PlannedWeight) -> None:
@@ -153,6 +159,10 @@ class _Fitter:
         if weight.is_table:
             progress.note(f"Fitting {weight.name} ({weight.shape[0]:,} x {weight.shape[1]:,})")
         held, seen = self._measured.weights[weight.name].held_out, self._measured.statistics(weight)
+        if (hessian := seen.hessian) is not None:
+            device = self._plan.request.device or hessian.device
+            dtype = hessian.dtype if device.type == "cpu" else torch.float32
+            seen = replace(seen, hessian=hessian.to(dtype, copy=True).to(device))
         with naming(weight.name):
             self._fit(weight, seen, weight.matrix, None if held is None else HeldOut(held))
 
@@ -184,25 +194,26 @@ class _Fitter:
                     goal = inputs.corrected(weight.matrix, stream)
                     statistics = replace(self._measured.statistics(weight), hessian=inputs.hessian)
                     self._fit(weight, statistics, goal, inputs.held_out(stream))
+                    del statistics, goal  # or they would last into the next weight's turn
 
     def _fit(
         self, weight: PlannedWeight, statistics: Statistics, goal: Tensor, held: HeldOut | None
     ) -> None:
-        """Round `goal`: the weight, or its correction for drift."""
-        fit, allotted = self.fit, self._allocation[weight.name]
-        if statistics.hessian is not None and (fold := self._open_fold(weight)):
-            fit = self._with_scales(fold, dense(statistics.hessian).to(goal.device))
-        scales = fit.scales_of(weight)
-        if statistics.hessian is not None and scales.columns is not None:
-            hessian = dense(statistics.hessian).to(scales.columns.device) / scales.columns
-            statistics = replace(statistics, hessian=hessian.div_(scales.columns[:, None]))
-        table = _beside(_encode(weight, allotted, scales.applied(goal), statistics), weight)
+        """Round `goal`: the weight, or its correction for drift. The Hessian is overwritten."""
+        part, allotted, hessian = Fit(), self._allocation[weight.name], statistics.hessian
+        if hessian is not None and (fold := self._open_fold(weight)):
+            part = self._scales(fold, hessian)
+        scales = part.scales.get(weight.name) or self.fit.scales_of(weight)
+        if hessian is not None and scales.columns is not None:
+            columns = scales.columns.to(hessian.device)
+            hessian.div_(columns).div_(columns if hessian.dim() == 1 else columns[:, None])
+        table = _encode(weight, allotted, scales.applied(goal), statistics).to("cpu")
         is_guarded = weight.is_multiplied and allotted.settings.method is None
         if is_guarded and held is not None and _loses_to_rtn(weight, table, scales, held):
             table = _rtn_like(weight, table, scales, slice(None))
-            fit = replace(fit, rounded=fit.rounded | {weight.name})
-        self.fit, self._decoded = replace(fit, tables={**fit.tables, weight.name: table}), None
-        self._checkpoint(self.fit)
+            part = replace(part, rounded=frozenset({weight.name}))
+        self.fit |= self._checkpoint(replace(part, tables={weight.name: table}))
+        self._decoded = None
         progress.advance(FITTING, len(self.fit.tables), len(self._plan.weights))
 
     def _open_fold(self, weight: PlannedWeight) -> Fold | None:
@@ -224,8 +235,8 @@ class _Fitter:
         has_one_scale = producer and producer.observer and producer.observer.granularity == "tensor"
         return fold if producer and not has_one_scale else None
 
-    def _with_scales(self, fold: Fold, hessian: Tensor) -> Fit:
-        fit, consumers = self.fit, [self._weights[module] for module in fold.consumers]
+    def _scales(self, fold: Fold, hessian: Tensor) -> Fit:
+        consumers = [self._weights[module] for module in fold.consumers]
         matrices = [
             (each.matrix, self._allocation[each.name].settings.packed_format(each.shape[1]))
             for each in consumers
@@ -234,8 +245,7 @@ class _Fitter:
         if module_kind(fold.producer) is None:
             chosen = exactly_foldable(chosen, fold.producer.weight, self._saved_types[fold])
         scales = {each.name: Scales(fold.for_columns(chosen)) for each in consumers}
-        divisors = {self._names[fold.producer]: chosen}
-        return replace(fit, scales={**fit.scales, **scales}, divisors={**fit.divisors, **divisors})
+        return Fit(scales=scales, divisors={self._names[fold.producer]: chosen})
 
     def _input_grid(self, weight: PlannedWeight) -> InputGrid | None:
         """None where its input stays float, or has a scale for each channel."""

@@ -34,7 +34,7 @@ class HeldOut(NamedTuple):
             errors -= self.drift @ exact.T
         if self.stream_drift is not None:
             errors -= self.stream_drift[:, span]
-        return float(errors.double().square().sum())
+        return float(errors.cpu().double().square().sum())
 
 
 class Holder:

@@ -5,10 +5,12 @@ With a size, the result depends on neither the size nor the target, so one serve
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import torch
@@ -16,26 +18,33 @@ from torch import Tensor
 
 from embpack import progress
 from embpack.errors import InputError, naming, option
+from embpack.integrations.transformers.experts import has_experts
 from embpack.nn import module_kind
 from embpack.pipeline.fisher import BackwardPass, Fisher
 from embpack.pipeline.plan import Plan
 from embpack.pipeline.recording import Recorder, Sample, Usage, predicted_shares
+from embpack.pipeline.request import DEFAULT_FIT_TOKENS
 from embpack.pipeline.weights import PlannedWeight, float_parameter
 from embpack.quantizers import Statistics
 from embpack.quantizers.hessian import blend
 from embpack.quantizers.observers import Observer, Range, needs_wide_input
-from embpack.tasks.base import Sampling, Task
+from embpack.tasks.base import MOST_RUN_TOKENS, Sampling, Task
 from embpack.tasks.calls import Call, Forward, Intercept, Padding, entrances, intercepting
 from embpack.tasks.running import CastingMatmul, in_float32, on_device, running, unfused
 from embpack.torch_internals import has_native_bfloat16, own_parameters
 
 FOR_TABLES = Sampling(count=160, length=80)
 FOR_SMALL_TABLES = Sampling(count=64, length=32)  # a small vocabulary has little to estimate
-# Just under the tokens that the fit replays. Every prompt of a chat model begins with its template.
-FOR_LAYERS = Sampling(count=96, length=168, chat_share=1 / 4)
 FOR_FAST = Sampling(count=32, length=24, chat_share=1 / 8)
+# At most. Every prompt of a chat model begins with its template.
+FOR_LAYERS = Sampling(count=128, length=128, chat_share=1 / 4)
+# A Hessian needs tokens in proportion to its width. Ranges and experts need more, whatever that is.
+_TOKENS_A_COLUMN, _LEAST_TOKENS = 2, 3072
+CALIBRATING = "Calibrating"
 _SMALL_ROWS = 8192
 _KEPT_INPUTS = 64  # tokens, on which the rounding of a module's input is judged
+
+Draw = Callable[[Sampling], list[Call]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,19 +67,31 @@ class Measurement:
         return seen if weight.importance is None else replace(seen, importance=weight.importance)
 
 
-def measure(task: Task, plan: Plan) -> Measurement:
-    widen(task, plan)
-    meter = Meter(task, plan)
+def measure(
+    task: Task, plan: Plan, *, draw: Draw | None = None, scratch: Path | None = None
+) -> Measurement:
+    """`draw` stands in for `task.sample`. Large activations wait in the folder `scratch`."""
+    meter = Meter(task, plan, scratch)
     with intercepting(meter.intercepts):
-        meter.calibrate()
+        meter.calibrate(draw)
     meter.warn_of_uncalibrated()
     return meter.result()
 
 
-def widen(task: Task, plan: Plan) -> None:
-    if plan.request.widens:
-        task.record_source()  # by the weights as they are stored
-        task.model.float()
+def sampling_for(task: Task, plan: Plan) -> Sampling:
+    """What the layers are measured and fitted on, the user's data included."""
+    request, widths = plan.request, [w.shape[1] for w in plan.weights if w.is_multiplied]
+    if request.fast:
+        return replace(FOR_FAST, seed=request.settings.seed)
+    tokens = max(_TOKENS_A_COLUMN * median_low(widths or [0]), _LEAST_TOKENS)
+    count = min(tokens // FOR_LAYERS.length, FOR_LAYERS.count)
+    if any(spec.is_static for each in plan.activations.values() for spec in each.values()):
+        count = FOR_LAYERS.count
+    elif request.fit_tokens is not DEFAULT_FIT_TOKENS:
+        count = max(2, request.fit_tokens // FOR_LAYERS.length)
+    elif has_experts(task.model):
+        count = FOR_LAYERS.count
+    return replace(FOR_LAYERS, count=count, seed=request.settings.seed)
 
 
 @contextmanager
@@ -98,7 +119,7 @@ class Meter:
         has_run: Whether it has seen any values since the ranges were last reset.
     """
 
-    def __init__(self, task: Task, plan: Plan) -> None:
+    def __init__(self, task: Task, plan: Plan, scratch: Path | None = None) -> None:
         self._task, self._plan, seed = task, plan, plan.request.settings.seed
         self.is_on, self.watches_weights = False, True
         self._padding = Padding()  # of the call in hand
@@ -109,7 +130,7 @@ class Meter:
         watched = [w for w in plan.weights if w.wants_inputs or self._has_row_widths(w)]
         self._own, self._given = ({w: Usage(w) for w in watched} for _ in range(2))
         self._usage = self._own  # what is being counted now
-        self._backward = BackwardPass(task, plan.weights, seed) if self._is_sized else None
+        self._backward = BackwardPass(task, plan, scratch) if self._is_sized else None
         self._inputs: dict[str, list[Tensor]] = {name: [] for name in plan.may_widen}
         self.reset_ranges()
         model = task.model
@@ -152,7 +173,7 @@ class Meter:
                 stacklevel=5,
             )
 
-    def calibrate(self) -> None:
+    def calibrate(self, draw: Draw | None = None) -> None:
         """Run the user's data and the model's own samples. Each counts for half."""
         task, request = self._task, self._plan.request
         has_data = request.calibration is not None
@@ -166,11 +187,12 @@ class Meter:
                 )
             return
         with placed(task, self._plan), running(task.model), self._switched(False):
+            sampling = sampling_for(task, self._plan)
+            sampling = replace(sampling, count=sampling.count // (1 + has_data))
             if has_data:  # first, so that bad data is refused before the long part
-                self._run_given(runs_layers)
+                self._run_given(sampling.count * sampling.length if runs_layers else None)
             if runs_layers:
-                sampling = FOR_FAST if request.fast else FOR_LAYERS
-                self._run_samples(replace(sampling, count=sampling.count // (1 + has_data)))
+                self._run_samples((draw or task.sample)(sampling))
             else:
                 self._watch_sampling()
 
@@ -207,6 +229,7 @@ class Meter:
         statistics, held_out = blend(statistics, given.statistics()), own.holder.held_out()
         if fisher is not None and fisher.hessian is not None:
             statistics, held_out = replace(statistics, hessian=fisher.hessian), fisher.held_out
+        statistics = replace(statistics, gram=fisher.gram if fisher else None)
         return MeasuredWeight(statistics=statistics, held_out=held_out, fisher=fisher)
 
     @contextmanager
@@ -217,30 +240,31 @@ class Meter:
         finally:
             self.is_on = before
 
-    def _run_given(self, runs_layers: bool) -> None:
+    def _run_given(self, for_layers: int | None) -> None:
+        """`for_layers` is about how many of a text's tokens the layers are to see, if any."""
         progress.note("Calibrating on the given data")
         request, tokens = self._plan.request, self._task.token_tables()
         calls, ids = self._task.given(request.calibration, request.settings.seed)
         # A text's tokens are all counted, though the model runs on only a sample of it.
         counted = [w for w in self._given if ids is not None and any(map(tokens.get, w.modules))]
+        if for_layers and ids is not None:
+            calls = list(calls)[:: max(1, round(min(len(ids), MOST_RUN_TOKENS) / for_layers))]
         self._usage = self._given
         try:
-            if runs_layers or not counted or any(w.is_multiplied for w in self._plan.weights):
+            if for_layers or not counted or any(w.is_multiplied for w in self._plan.weights):
                 self._run(calls)
         finally:
             self._usage = self._own
         for weight in counted:
             self._given[weight].count_all(ids)
 
-    def _run_samples(self, sampling: Sampling) -> None:
-        request = self._plan.request
-        calls = self._task.sample(replace(sampling, seed=request.settings.seed))
-        if not calls and request.calibration is None:
+    def _run_samples(self, calls: list[Call]) -> None:
+        if not calls and self._plan.request.calibration is None:
             raise InputError(
                 f"{type(self._task.model).__name__} cannot make its own calibration data: in "
                 "Python, pass its inputs as calibration=, or run them between prepare and convert"
             )
-        self._run(progress.track("Calibrating", calls))
+        self._run(progress.track(CALIBRATING, calls))
 
     def _run(self, calls: Iterable[Call]) -> None:
         for call in (call.to(self._plan.request.device) for call in calls):
@@ -253,7 +277,7 @@ class Meter:
         """Tables learn all that they need while the samples are drawn."""
         is_small = max(weight.shape[0] for weight in self._plan.weights) < _SMALL_ROWS
         sampling = FOR_SMALL_TABLES if is_small else FOR_TABLES
-        progress.note("Calibrating")
+        progress.note(CALIBRATING)
         with self._switched(True):
             self._task.sample(replace(sampling, seed=self._plan.request.settings.seed))
         for usage in self._own.values():

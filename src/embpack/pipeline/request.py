@@ -21,7 +21,12 @@ Importance = Counts | Mapping[str, Counts]
 Overrides = Mapping[str, Any]
 Globs = str | Sequence[str] | None
 
-DEFAULT_FIT_TOKENS = 16384
+
+class _Default(int):
+    """Tells a default from the same number given."""
+
+
+DEFAULT_FIT_TOKENS = _Default(16384)  # the most; a narrow model takes fewer
 SETTINGS = tuple(each.name for each in fields(Settings))
 
 
@@ -94,7 +99,8 @@ class Request:
     recipe_context: RecipeContext | None = None
 
     def __post_init__(self) -> None:
-        check_count("fit_tokens", self.fit_tokens, 1, 2**31)
+        if self.fit_tokens is not DEFAULT_FIT_TOKENS:
+            check_count("fit_tokens", self.fit_tokens, 1, 2**31)
         if self.device is not None:
             object.__setattr__(self, "device", checked_device(self.device))
         if self.size is not None:

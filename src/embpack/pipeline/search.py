@@ -14,12 +14,12 @@ from typing import Protocol
 from torch import nn
 
 from embpack.errors import GoalMissedError, InputError, option
-from embpack.pipeline.allocate import allocate
 from embpack.pipeline.apply import swap_in
-from embpack.pipeline.fit import Fit, fit
+from embpack.pipeline.fit import Fit
 from embpack.pipeline.measure import Measurement
 from embpack.pipeline.plan import Plan
 from embpack.pipeline.request import Goal
+from embpack.pipeline.work import Work
 from embpack.progress import Listener, listening, note
 from embpack.quantizers.allocation import BudgetError
 from embpack.quantizers.settings import LEAST_BUDGET, MOST_BUDGET
@@ -64,7 +64,9 @@ class Judge(Protocol):
         """Of a float copy of the model after `quantize`: on samples to tune on, or on others."""
 
 
-def search(task: Task, plan: Plan, measured: Measurement, judge: Judge) -> tuple[Plan, Fit, Search]:
+def search(
+    task: Task, plan: Plan, measured: Measurement, judge: Judge, work: Work
+) -> tuple[Plan, Fit, Search]:
     """A budget is in bits a weight: of each table, or with a size of all matrices together."""
     goal, tried = judge.goal, dict[float, tuple[Plan, Fit]]()
 
@@ -80,7 +82,7 @@ def search(task: Task, plan: Plan, measured: Measurement, judge: Judge) -> tuple
             return None
         try:
             with listening(None if budget else Listener()):  # tables are fitted in a moment
-                fitted = fit(task, sized, allocate(sized, measured), measured)
+                fitted = work.fit(task, sized, measured)
         except BudgetError:
             return None
         tried[bits], nbytes = (sized, fitted), sum(t.nbytes for t in fitted.tables.values())

@@ -82,15 +82,16 @@ class Session:
             self._settled = allocate(self._plan, measured), measured
             self.meter.watches_weights = False
         if not all(each.is_fitted for each in self._observers.values()):
-            self._keep(
-                fit(self._task, self._plan, *self._settled, start=self._fit, checkpoint=self._keep)
+            self._fit = fit(
+                self._task, self._plan, *self._settled, start=self._fit, checkpoint=self._keep
             )
             for weight, observer in self._observers.items():
                 observer.track(self._fit.tables[weight.name], self._fit.scales_of(weight))
         return replace(self._settled[1], ranges=self.meter.ranges())
 
-    def _keep(self, so_far: Fit) -> None:
-        self._fit = so_far
+    def _keep(self, part: Fit) -> Fit:
+        self._fit |= part
+        return part
 
     def _simulate(self, call: Call, forward: Forward) -> Any:
         """Code above a module may read its weight and never call it."""

@@ -58,7 +58,9 @@ def _asking_the_hub(name: str, what: str) -> Iterator[None]:
         raise HubError(
             f"{name} is gated: accept its terms on its hub page, and log in with `hf auth login`"
         ) from None
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
+    except errors.RevisionNotFoundError as error:
+        raise MissingFileError(f"{name} has no such revision: {first_line(error)}") from None
+    except errors.RepositoryNotFoundError as error:
         raise MissingFileError(
             f"found no model {name}, as a folder or on the hub (a private one needs "
             f"`hf auth login`): {first_line(error)}"

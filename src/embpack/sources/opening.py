@@ -153,9 +153,12 @@ def open_named(
     dtype: torch.dtype | None = None,
     tokenizer: FilePath | None = None,
     params: FilePath | None = None,
+    revision: str | None = None,
 ) -> Opened:
     """What a hub name, a folder or a file is. The keywords are for a model."""
     path, name = Path(name), os.fspath(name)
+    if revision is not None and path.exists():
+        raise InputError(f"{option('revision')} is for a model on the hub, and {name} is local")
     if path.is_dir():
         storage.settle(path)
         if (path / EXPORT_RECORD).is_file():
@@ -177,7 +180,9 @@ def open_named(
             raise InputError(
                 f"{option('params')} is for a .pt or .pth checkpoint, and {name} is not one"
             )
-    return StoredModel(name=name, dtype=dtype, tokenizer_name=tokenizer, params=params)
+    return StoredModel(
+        name=name, dtype=dtype, tokenizer_name=tokenizer, params=params, revision=revision
+    )
 
 
 def open_model(name: FilePath, **options: Any) -> StoredModel:

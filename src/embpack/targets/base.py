@@ -32,7 +32,7 @@ from embpack.tasks.causal import Generation
 from embpack.tasks.examples import ExampleInputs, FlatCall
 from embpack.tasks.interface import TRIAL_TOKENS, ExportedGraphs, Interface, RunGraph
 from embpack.tasks.runners import Runner
-from embpack.tasks.tracing import float32_copy
+from embpack.tasks.tracing import untraced_copy
 
 # What `Target.open` gives: the interface's graphs, or a module's flat call, or else a runner where
 # the runtime has an interface of its own, such as its own cache.
@@ -197,7 +197,7 @@ class Target:
         """
 
     def reference(self, job: ExportJob, record: ExportRecord) -> Reference:
-        self.round_like_runtime(job, model := float32_copy(job.packed), record)
+        self.round_like_runtime(job, model := untraced_copy(job.packed), record)
         return lambda trial: trial.expected(model)
 
     def trial_tokens(self, job: ExportJob, record: ExportRecord) -> int:

@@ -14,7 +14,7 @@ from embpack.integrations.transformers.experts import has_experts
 from embpack.nn.activations import ActivationQuantizer, map_input
 from embpack.tasks.examples import ExampleInputs
 from embpack.tasks.interface import TRIAL_TOKENS, Comparison, Interface
-from embpack.tasks.tracing import float32_copy
+from embpack.tasks.tracing import untraced_copy
 
 RUNTIME_ERROR = "an error"  # the finding where the runtime gave no result
 
@@ -90,7 +90,7 @@ def _unrounded(packed: nn.Module) -> nn.Module:
     """Without a recipe's activation quantizers."""
     if not any(isinstance(module, ActivationQuantizer) for module in packed.modules()):
         return packed
-    for module in (copy := float32_copy(packed)).modules():
+    for module in (copy := untraced_copy(packed)).modules():
         if isinstance(module, ActivationQuantizer):
             module.forward = nn.Identity().forward
     return copy

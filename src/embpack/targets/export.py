@@ -36,7 +36,7 @@ from embpack.tasks import pipeline_tags, task_of
 from embpack.tasks.base import Task
 from embpack.tasks.examples import BareTables
 from embpack.tasks.interface import Interface
-from embpack.tasks.tracing import Named, float32_copy, float32_inputs, make_traceable
+from embpack.tasks.tracing import Named, float32_copy, float32_inputs, make_traceable, untraced_copy
 from embpack.texts import FilePath
 from embpack.torch_internals import uncompiled
 
@@ -229,8 +229,8 @@ def _job(model: Any, inputs: Any, target: Target, task: str | None, **options: A
         if target.recorded:  # converting a whole model takes a while, so refuse before it
             for names, table in packed_tables(job.model).items():
                 require_supported(names[0], table, target.formats)
-        packed = float32_copy(job.model)
-        return replace(job, packed=packed, model=float32_copy(packed))
+        copy = float32_copy if target.takes_examples else untraced_copy
+        return replace(job, packed=(packed := copy(job.model)), model=copy(packed))
     if task is not None:
         raise InputError(f"{option('task')} is for a model that is exported without example inputs")
     if options["folder"] and target.carries:

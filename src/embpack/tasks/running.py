@@ -6,13 +6,16 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any, TypeVar
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from embpack.errors import InputError, option
 from embpack.integrations.transformers.structure import stop_rescaling
-from embpack.torch_internals import has_native_bfloat16
+from embpack.nn import module_kind
+from embpack.tasks.calls import Call, Forward, entrances
+from embpack.torch_internals import has_native_bfloat16, own_parameters, tree_map_only
 
 
 def tie_key(tensor: Tensor) -> Hashable:
@@ -57,6 +60,8 @@ def running(model: nn.Module) -> Iterator[None]:
 
 # A model with more weights is not worth a float32 copy: its products are widened one at a time.
 MOST_WIDENED = 1 << 28
+_WIDENED_ROWS = 128
+DEVICES = ("cuda", "mps", "cpu")  # the preferred first
 _DEVICE_SHARE = 0.5  # of the free memory, for the weights; the rest is for the activations
 
 
@@ -78,11 +83,35 @@ def rough_products(allowed: bool = True) -> Iterator[None]:
 def _product(x: Tensor, weight: Tensor, rough: bool) -> Tensor:
     dtype = torch.float32 if x.is_cpu and not _is_native(x) else x.dtype
     with rough_products(rough):
-        return (x.to(dtype) @ weight.to(x.device).to(dtype)).to(x.dtype)
+        if weight.dtype == dtype or not x.is_cpu:
+            return (x.to(dtype) @ weight.to(x.device).to(dtype)).to(x.dtype)
+        return _widening_product(x.reshape(-1, x.shape[-1]), weight, dtype).view(*x.shape[:-1], -1)
+
+
+def _widening_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Stored rows are widened a few at a time, so that they are still in cache when used."""
+    step = min(max(_WIDENED_ROWS, 2 * len(x)), 8 * _WIDENED_ROWS)
+    if weight.stride(0) == 1:  # transposed, as a Linear's is
+        wide, output = x.to(dtype), x.new_empty(len(x), weight.shape[1])
+        for rows, out in zip(weight.T.split(step), output.split(step, 1), strict=True):
+            out.copy_((rows.to(dtype) @ wide.T).T)
+        return output
+    output = x.new_zeros(len(x), weight.shape[1], dtype=dtype)
+    for rows, inputs in zip(weight.split(step), x.split(step, 1), strict=True):
+        output.addmm_(inputs.to(dtype), rows.to(dtype))
+    return output.to(x.dtype)
 
 
 def _is_native(x: Tensor) -> bool:
     return x.dtype == torch.bfloat16 and has_native_bfloat16()
+
+
+def _widened_attention(*args: Any, **kwargs: Any) -> Tensor:
+    dtype = (args[0] if args else kwargs["query"]).dtype
+    args, kwargs = tree_map_only(
+        Tensor, lambda x: x.float() if x.dtype == dtype else x, (args, kwargs)
+    )
+    return nn.functional.scaled_dot_product_attention(*args, **kwargs).to(dtype)
 
 
 class _CastMatmul(torch.autograd.Function):
@@ -110,6 +139,8 @@ class CastingMatmul(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is nn.functional.scaled_dot_product_attention and args and _is_slow(args[0]):
+            return _widened_attention(*args, **(kwargs or {}))
         is_product = func in (nn.functional.linear, torch.addmm) and not kwargs
         if not (is_product and all(type(a) in (Tensor, nn.Parameter, type(None)) for a in args)):
             return func(*args, **(kwargs or {}))
@@ -123,10 +154,12 @@ class CastingMatmul(TorchFunctionMode):
         return output if bias is None else output + bias.to(output)
 
 
+def _is_slow(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype in (torch.float16, torch.bfloat16) and not _is_native(x)
+
+
 def multiplies_slowly(model: nn.Module) -> bool:
-    native = has_native_bfloat16()
-    slow = (torch.float16,) if native else (torch.float16, torch.bfloat16)
-    return any(weight.is_cpu and weight.dtype in slow for weight in model.parameters())
+    return any(map(_is_slow, model.parameters()))
 
 
 def is_widened(model: nn.Module) -> bool:
@@ -172,32 +205,78 @@ def types_kept_on_error(model: nn.Module) -> Iterator[None]:
         raise
 
 
+def _count(kind: str) -> int:
+    return torch.get_device_module(kind).device_count() if kind != "cpu" else 1
+
+
 def checked_device(device: str | torch.device) -> torch.device:
+    """The word auto means a GPU if there is one."""
+    if device == "auto":
+        return torch.device(next(filter(_count, DEVICES)))
     try:
-        device = torch.device(device)
+        found = torch.device(device)
     except (RuntimeError, TypeError):
-        raise InputError(f'{option("device")} takes "cpu" or "cuda", got {device!r}') from None
-    if device.type not in ("cpu", "cuda"):
-        raise InputError(f'{option("device")} takes "cpu" or "cuda", got "{device}"')
-    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise InputError(f"{option('device', str(device))}: PyTorch finds {count} CUDA devices")
-    return device
+        found = None
+    if found is None or found.type not in DEVICES:
+        raise InputError(f"{option('device')} takes auto, cpu, cuda or mps, got {str(device)!r}")
+    if (found.index or 0) >= (count := _count(found.type)):
+        kind = found.type.upper()
+        raise InputError(f"{option('device', str(found))}: PyTorch finds {count} {kind} devices")
+    return found
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that work on this device may take."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    return psutil.virtual_memory().available + psutil.swap_memory().free
 
 
 @contextmanager
 def on_device(model: nn.Module, device: torch.device, layers: Collection[Tensor]) -> Iterator[None]:
     """The model runs on `device`. If it does not fit, the weights `layers` go there one by one."""
     tensors, left = _tensors(model), set()
-    if device.type == "cuda":
-        room = _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
-        if sum(tensor.nbytes for tensor in tensors if tensor.is_cpu) > room:
-            left = set(map(id, layers))
+    coming = sum(tensor.nbytes for tensor in tensors if tensor.is_cpu)
+    if device.type != "cpu" and coming > _DEVICE_SHARE * free_memory(device):
+        left = set(map(id, layers))
     moved = [tensor for tensor in tensors if id(tensor) not in left]
     with (
         _holding(moved, lambda data: data.to(device)),
         CastingMatmul() if left else nullcontext(),
     ):
         yield
+
+
+def _in_float32(call: Call, forward: Forward) -> Any:
+    with CastingMatmul():
+        return forward(*call.args, **call.kwargs)
+
+
+def widened_as_it_runs(model: nn.Module) -> nn.Module:
+    """A twin that computes in float32. A large model's matrices stay as they are stored."""
+    copied = twin(model).eval()
+    narrow = {
+        name: weight
+        for name, module in (() if is_widened(model) else copied.named_modules())
+        if module_kind(module) in ("linear", "embedding")
+        and (weight := own_parameters(module).get("weight")) is not None
+        and weight.itemsize < 4
+    }
+    with _holding(set(narrow.values()), lambda data: data.new_empty(0)):
+        copied.float()
+    tables = (m for m in map(copied.get_submodule, narrow) if module_kind(m) == "embedding")
+    if narrow and "forward" not in vars(copied):  # else it is the twin of such a twin
+        for intercept in entrances(copied, narrow, _in_float32):
+            intercept.install()
+        for table in tables:
+            table.register_forward_hook(_as_float32)
+    return copied
+
+
+def _as_float32(module: nn.Module, args: Any, rows: Tensor) -> Tensor:
+    return rows.float()
 
 
 M = TypeVar("M", bound=nn.Module)

@@ -19,6 +19,9 @@ _BYTES = 256
 _LEAST_KEPT = 64
 
 SAMPLING = "Sampling the model's own text"
+MOST_CACHED = 10**9  # bytes; a model whose samples need more draws them in several batches
+
+Batch = tuple[int, int]  # its index, and how many there are
 
 
 def ranked(count: int) -> Tensor:
@@ -141,14 +144,17 @@ class _Chooser:
     `generate` would draw from the global random state, and would need the openings padded.
     """
 
-    def __init__(self, openings: list[list[int]], length: int, generator: torch.Generator) -> None:
+    def __init__(
+        self, openings: list[list[int]], length: int, generator: torch.Generator, batch: Batch
+    ) -> None:
         self._forced = torch.tensor([(ids + [-1] * length)[:length] for ids in openings])
-        self._generator = generator
+        self._generator, self._batch = generator, batch
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         forced = self._forced[:, ids.shape[1], None].to(scores.device)
         chosen = forced.where(forced >= 0, draw(scores.softmax(1), 1, self._generator))
-        advance(SAMPLING, ids.shape[1] + 1, self._forced.shape[1])
+        (index, batches), length = self._batch, self._forced.shape[1]
+        advance(SAMPLING, index * length + ids.shape[1] + 1, batches * length)
         return scores.fill_(-torch.inf).scatter_(1, chosen, 0.0)
 
 
@@ -158,6 +164,7 @@ def generate(
     openings: list[list[int]],
     length: int,
     generator: torch.Generator,
+    batch: Batch = (0, 1),
 ) -> Tensor:
     """Samples of `length` ids at temperature 1, each of which begins with its opening."""
     from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
@@ -179,7 +186,7 @@ def generate(
         return write(
             **inputs,
             generation_config=plain,
-            logits_processor=LogitsProcessorList([_Chooser(openings, length, generator)]),
+            logits_processor=LogitsProcessorList([_Chooser(openings, length, generator, batch)]),
         ).cpu()
     finally:
         model.generation_config = own
@@ -203,9 +210,22 @@ def sample_ids(
     generator = torch.Generator().manual_seed(seed)
     length = context_length(model, length)
     openings = _openings(model, tokenizer, count, int(count * chat_share), length, generator)
-    first = torch.tensor([ids[:1] for ids in openings])
+    batches, samples = min(-(-count * length * _cached_bytes(model) // MOST_CACHED), count), []
     with running(model):
-        return generate(model, first, openings, length, generator)
+        for index in range(batches):
+            own = openings[index::batches]
+            first = torch.tensor([ids[:1] for ids in own])
+            samples.append(generate(model, first, own, length, generator, (index, batches)))
+    return torch.cat(samples)
+
+
+def _cached_bytes(model: Any) -> int:
+    """About what a token takes in the key-value cache."""
+    config = model.config.get_text_config()
+    layers, width = (getattr(config, n, None) or 1 for n in ("num_hidden_layers", "hidden_size"))
+    heads = [getattr(config, n, None) for n in ("num_key_value_heads", "num_attention_heads")]
+    share = heads[0] / heads[1] if all(type(n) is int and n for n in heads) else 1  # type: ignore[operator]
+    return int(2 * layers * width * share * model.dtype.itemsize)
 
 
 def made_up_inputs(

@@ -20,6 +20,7 @@ from embpack.integrations.transformers.internals import (
     scale_rotary_without_state,
 )
 from embpack.integrations.transformers.structure import is_transformers_model
+from embpack.tasks.running import is_widened, widened_as_it_runs
 from embpack.torch_internals import sizes_kept_free, tree_leaves, tree_map
 
 # The name of each free size of a tensor; None for a fixed one, as are all after the last.
@@ -180,6 +181,11 @@ def float32_copy(model: nn.Module) -> nn.Module:
     for parameter in model.parameters():
         memo[id(parameter)] = nn.Parameter(_as_float32(parameter), requires_grad=False)
     return copy.deepcopy(model, memo).float().eval()
+
+
+def untraced_copy(model: nn.Module) -> nn.Module:
+    """As `float32_copy`, for a model that is only read and run, and so may keep narrow matrices."""
+    return float32_copy(model) if is_widened(model) else widened_as_it_runs(model).cpu()
 
 
 def every_dim_dynamic(inputs: tuple[Any, ...], *, most: int | None = None) -> Any:

@@ -96,7 +96,9 @@ def test_gemma_with_an_image_encoder_gives_its_text_model(tmp_path, tiny, tokeni
 
 
 def test_llama_cpp_runs_every_type(tmp_path, tiny, tokenizers):
-    model = tiny("llama", hidden_size=256, intermediate_size=256, initializer_range=0.05)
+    model = tiny(
+        "llama", hidden_size=256, intermediate_size=256, initializer_range=0.05, num_hidden_layers=3
+    )
     names = [name for name, _ in model.named_modules() if name.endswith("_proj")]
     for name, layout in zip(names, GGML_TYPES, strict=False):
         tiny.pack(model, name, **layout._asdict())
@@ -200,7 +202,7 @@ def test_a_llama_cpp_that_cannot_run_it_is_refused_first(tmp_path, tiny, tokeniz
         assert "unknown model architecture" in refusal_of(model, "gguf", **asked)
     (library := tmp_path / "libllama.so").write_text("damaged")
     monkeypatch.setattr(runtime, "find_library", lambda: library)
-    monkeypatch.setattr("embpack.api.ship.run_pipeline", lambda *_: pytest.fail("it was fitted"))
+    monkeypatch.setattr("embpack.api.job.run_pipeline", lambda *_: pytest.fail("it was fitted"))
     with pytest.raises(ValueError, match=r"libllama\.so cannot run a llama model.*OSError"):
         embpack.ship(model, tmp_path / "m.gguf", **asked)
     assert export(model, tokenizers["bytes"], tmp_path, check=False).path.is_file()
