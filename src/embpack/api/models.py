@@ -38,6 +38,7 @@ from embpack.progress import Lines, listening
 from embpack.ptq.session import Session, refuse_if_begun
 from embpack.ptq.wrappers import defaults_of
 from embpack.quantizers.settings import Method, Settings
+from embpack.sizes import Size
 from embpack.tasks import task_of
 from embpack.tasks.base import Task
 from embpack.tasks.running import types_kept_on_error
@@ -89,6 +90,9 @@ def _ready(task: Task, request: Request) -> Iterator[Request]:
         task.taken_apart(whole=request.is_whole),
         types_kept_on_error(task.model) if request.widens else nullcontext(),
     ):
+        if request.size is not None and (mix := request.size.mix):
+            nbytes = targets.mix_bytes(task.model, mix, tokenizer=task.tokenizer)
+            request = replace(request, size=Size(nbytes))
         if request.size is not None and (target := request.settings.target):
             overhead = targets.overhead(task.model, target.name, tokenizer=task.tokenizer)
             request = replace(request, export_overhead=overhead)
@@ -152,8 +156,8 @@ def quantize_model(
 
     Args:
         size: Quantize every matrix, as well as fits in so many bytes ("76MB"), a share of the
-            model's bytes ("50%"), bits a weight ("4.5bpw") or "auto". It bounds the saved weights,
-            or with `target` the exported file.
+            model's bytes ("50%"), bits a weight ("4.5bpw"), llama-quantize's file ("Q4_K_M") or
+            "auto". It bounds the saved weights, or with `target` the exported file.
         fast: With a size or a recipe: a rougher result, from few samples and with no fit to them.
         device: Where the model runs for calibration and the fit: "cuda", "mps" or "auto". It
             ends where it began. If it does not fit there, its layers go there one at a time.

@@ -83,7 +83,7 @@ def quantize(
         list[str] | None,
         _option(
             "SIZE",
-            "Quantize every matrix, to fit: 76MB, 50% of the checkpoint, 4.5bpw or auto. "
+            "Quantize every matrix, to fit: 76MB, 50% of the checkpoint, 4.5bpw, Q4_K_M or auto. "
             "Repeat it to compare several, with {size} in the path.",
             "--size",
         ),

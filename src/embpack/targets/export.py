@@ -177,16 +177,25 @@ def targets_for(model: nn.Module, tokenizer: Any = None) -> list[str]:
     ]
 
 
+def _sizing_job(model: nn.Module, target: Target, tokenizer: Any) -> ExportJob:
+    model = uncompiled(model)
+    try:
+        return planned_job(model, target, folder=not target.suffix, tokenizer=tokenizer)
+    except InputError:  # it may come with example inputs
+        return ExportJob(model=model, packed=model, tokenizer=tokenizer)
+
+
 def overhead(model: nn.Module, target: str, *, tokenizer: Any = None) -> int | None:
     """At most how many bytes of the export will not be weights. None if there is no export."""
     if target not in (each.name for each in exporters()):
         return None
-    model, exporter = uncompiled(model), exporter_of(target)
-    try:
-        job = planned_job(model, exporter, folder=not exporter.suffix, tokenizer=tokenizer)
-    except InputError:  # it may come with example inputs
-        job = ExportJob(model=model, packed=model, tokenizer=tokenizer)
-    return exporter.overhead(job)
+    return (exporter := exporter_of(target)).overhead(_sizing_job(model, exporter, tokenizer))
+
+
+def mix_bytes(model: nn.Module, mix: str, *, tokenizer: Any = None) -> int:
+    """Of the file that llama-quantize would make of this model."""
+    gguf: Any = exporter_of("gguf")
+    return gguf.mix_bytes(_sizing_job(model, gguf, tokenizer), mix)
 
 
 def _module_job(model: nn.Module, inputs: Any, names: list[str] | None = None) -> ExportJob:

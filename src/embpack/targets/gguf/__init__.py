@@ -29,6 +29,7 @@ from embpack.targets.checks import (
 from embpack.targets.files import ExportRecord
 from embpack.targets.gguf.blocks import FORMATS
 from embpack.targets.gguf.into import FileMatcher, read_file, write_copy
+from embpack.targets.gguf.mixes import bytes_in, mix_types
 from embpack.targets.gguf.runtime import (
     RUNTIME,
     LlamaCpp,
@@ -39,7 +40,7 @@ from embpack.targets.gguf.runtime import (
 )
 from embpack.targets.gguf.tables import Weight, stored_sample
 from embpack.targets.gguf.tokenizing import token_check
-from embpack.targets.gguf.whole import metadata, metadata_bytes, weights_of, write_whole
+from embpack.targets.gguf.whole import metadata, metadata_bytes, network_of, weights_of, write_whole
 from embpack.tasks.causal import Generation, centred
 from embpack.tasks.encoder import TextEncoding, Vectors
 from embpack.tasks.interface import TRIAL_TEXTS, TRIAL_TOKENS, Comparison
@@ -117,6 +118,15 @@ class Gguf(Target):
 
     def overhead(self, job: ExportJob) -> int:
         return metadata_bytes(job)
+
+    def mix_bytes(self, job: ExportJob, mix: str) -> int:
+        config = network_of(job).config.get_text_config()
+        heads = config.num_attention_heads
+        shapes = {name: weight.shape for name, weight in weights_of(job).items()}
+        groups = heads // getattr(config, "num_key_value_heads", heads)
+        types = mix_types(mix, shapes, blocks=config.num_hidden_layers, groups=groups, experts=0)
+        sizes = (bytes_in(types.get(name, "F32"), shape) for name, shape in shapes.items())
+        return metadata_bytes(job) + sum(sizes)
 
     def write(self, job: ExportJob, path: Path) -> dict[str, Any]:
         if job.into is None:
