@@ -86,6 +86,7 @@ build/gate: .venv/.demo $(shell find src -name '*.py')
 families: .venv/.dev
 	rm -f build/families.json
 	$(BIN)/python tests/families/sweep.py --write
+	EMBPACK_EVERY_TARGET=1 $(BIN)/pytest tests/integrations/transformers/test_blocks.py
 	EMBPACK_EVERY_TARGET=1 $(BIN)/pytest tests/targets/test_planted_faults.py
 
 FUZZ_TRIALS ?= 300

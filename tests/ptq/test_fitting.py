@@ -7,6 +7,7 @@ from torch import nn
 import embpack
 from embpack import ptq
 from embpack.integrations.llama2c import load_checkpoint
+from embpack.integrations.transformers.blocks import Structure
 from embpack.pipeline import awq
 from embpack.pipeline.drift import LayerInputs, Rows
 from embpack.ptq.session import session_of
@@ -21,7 +22,7 @@ def quantized(model, recipe, batches, **options):
     return embpack.convert(model)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "smollm3", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2", "gemma", "phi3"])
 @torch.no_grad()
 def test_folded_scales_keep_the_function(make_lm, ids, sqnr, kind):
     reference = make_lm(kind)
@@ -34,7 +35,7 @@ def test_folded_scales_keep_the_function(make_lm, ids, sqnr, kind):
     assert sqnr(logits, simulated) > 55
     assert sqnr(logits, reference(ids).logits) > 25
     recovered, _ = awq.folded_scales(*(task_of(m).structure().folds for m in (model, reference)))
-    assert len(recovered) == (4 if kind == "gpt2" else 14)
+    assert len(recovered) == {"gpt2": 6, "phi3": 8}.get(kind, 14)
     for module, scales in recovered.items():
         assert scales.max() / scales.min() > 1.05
         torch.testing.assert_close(scales, chosen[module], rtol=0.01, atol=0)
@@ -55,7 +56,7 @@ def test_each_stage_of_the_fit_helps_on_new_text(data_dir, monkeypatch):
         return total
 
     whole, plain = divergence(), divergence(overrides={"*_proj.weight": {"observer": "search"}})
-    monkeypatch.setattr("embpack.tasks.base.describe_block", lambda module: None)
+    monkeypatch.setattr("embpack.tasks.base.structure_of", lambda model: Structure())
     assert whole < divergence() < 0.65 * plain
 
 

@@ -19,7 +19,7 @@ from torch import nn
 
 from embpack.errors import InputError
 from embpack.integrations.adopting import adopt_tables
-from embpack.integrations.transformers.blocks import describe_block
+from embpack.integrations.transformers.blocks import structure_of
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn import PackedWeight, QuantizedModule
 from embpack.nn.swap import packed_tables, unpack_tables
@@ -109,10 +109,9 @@ def _stored_weights(config: Any) -> dict[str, Any]:
 
 def _rescaled(model: nn.Module) -> tuple[str, ...]:
     """The modules whose channels may have taken activation-aware scales, as key prefixes."""
-    blocks = filter(None, map(describe_block, model.modules()))
     ends = {
         end
-        for fold in (fold for block in blocks for fold in block.folds)
+        for fold in structure_of(model).folds
         if all(isinstance(getattr(each, "table", None), PackedTable) for each in fold.consumers)
         for end in (fold.producer, *fold.consumers)
     }
@@ -135,11 +134,8 @@ def _is_float(base: str | None, model: Any) -> bool:
 def _fit_a_stored_adapter(
     inject: Function, tuner: Any, model: Any, adapter_name: str, *args: Any, **options: Any
 ) -> None:
-    config, tables, rescaled = (
-        tuner.peft_config[adapter_name],
-        packed_tables(model),
-        _rescaled(model),
-    )
+    config, tables = tuner.peft_config[adapter_name], packed_tables(model)
+    rescaled = _rescaled(model) if tables else ()
     weights = _stored_weights(config) if tables else {}
     # IA3 multiplies channels, and so fits whatever their scales.
     touched = [key for key in weights if key.startswith(rescaled) and ".ia3_" not in key]

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from embpack.formats import dtype_name
+from embpack.integrations.transformers.blocks import divided
 from embpack.nn.activations import ActivationQuantizer, attach
 from embpack.nn.swap import RECIPE_ATTRIBUTE, swap_tables
 from embpack.pipeline.fit import Fit
@@ -60,7 +61,8 @@ def swap_in(model: nn.Module, plan: Plan, fit: Fit) -> None:
         module = model.get_submodule(producer)
         # New Parameters, since a float copy of the model may share the old ones' memory.
         for name, old in list(module.named_parameters(recurse=False)):
-            new = (old / divisors.to(old.device)).to(old.dtype)
+            offset = plan.norm_offsets.get(producer, 0.0) if name == "weight" else 0.0
+            new = divided(old, divisors.to(old.device), offset)
             setattr(module, name, nn.Parameter(new, old.requires_grad))
 
 

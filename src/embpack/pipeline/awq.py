@@ -9,6 +9,7 @@ largest channels down, as in SmoothQuant (Xiao et al., 2022).
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from torch.nn.functional import pad
 
 from embpack.formats import Format
 from embpack.formats.packing import pack_rows, unpack_rows
-from embpack.integrations.transformers.blocks import Fold
+from embpack.integrations.transformers.blocks import Fold, divided
 from embpack.nn import QuantizedModule, float_matrix, module_kind
 from embpack.quantizers.hessian import diagonal_of, surveyed_blocks
 from embpack.quantizers.survey import row_chunks
@@ -78,7 +79,7 @@ def _per_channel(per_column: Tensor, fold: Fold, reduce: str) -> Tensor:
     if fold.channels is None:
         return per_column
     channels = fold.channels.to(per_column.device)
-    empty = per_column.new_zeros(int(channels.max()) + 1)
+    empty = per_column.new_zeros(fold.width)
     return empty.scatter_reduce(0, channels, per_column, reduce, include_self=False)
 
 
@@ -106,6 +107,10 @@ def choose_scales(
     fourth root of their ratio. Where the input is rounded too, its largest channels are then
     brought down for as long as that gains more than it costs the weights.
     """
+    if fold.channels is not None and len(used := fold.channels.unique()) < fold.width:
+        part = replace(fold, width=len(used), channels=torch.searchsorted(used, fold.channels))
+        own = choose_scales(part, weights, hessian, grid)
+        return own.new_ones(fold.width).index_copy(0, used, own)
     energy = _unexplained_energy(hessian)
     chunks = (rows for weight, _ in weights for _, rows in row_chunks(weight))
     columns = _floored(torch.stack([rows.square().sum(0) for rows in chunks]).sum(0))
@@ -137,11 +142,16 @@ def with_rows_divided(table: Table, scales: Tensor) -> Table:
     return table.with_data(pack_rows(parts, table.format))
 
 
-def exactly_foldable(scales: Tensor, gain: Any, dtype: torch.dtype) -> Tensor:
+def exactly_foldable(scales: Tensor, fold: Fold, dtype: torch.dtype) -> Tensor:
     """Nearby scales, by which a 16-bit norm weight divides with no rounding."""
-    gain = gain.detach().to(scales.device)
-    exact = gain.float() / (gain / scales).to(dtype)
-    return exact.where(exact.isfinite() & (exact > 0), scales)
+    weight = _gain(fold.producer, 0.0).to(scales.device)
+    stored = divided(weight, scales, fold.offset).to(dtype).float()
+    exact = (weight + fold.offset) / (stored + fold.offset)
+    return exact.where(exact.isfinite() & (exact > 0), 1)
+
+
+def _gain(norm: Any, offset: float) -> Tensor:
+    return norm.weight.detach().float() + offset
 
 
 def folded_scales(
@@ -159,8 +169,8 @@ def folded_scales(
             continue
         producer: Any = ours.producer
         if module_kind(producer) is None:
-            original: Any = theirs.producer.weight
-            scales = (original.detach().float() / producer.weight.detach()).nan_to_num(1, 1, 1)
+            scales = _gain(theirs.producer, ours.offset) / _gain(producer, ours.offset)
+            scales = scales.nan_to_num(1, 1, 1)
         elif isinstance(producer, QuantizedModule):
             rows = float_matrix(theirs.producer) * inputs.get(producer, torch.ones(()))
             fit = rows.square().sum(1) / (rows * producer.table.dequantize(torch.float32)).sum(1)

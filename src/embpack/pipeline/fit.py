@@ -243,7 +243,7 @@ class _Fitter:
         ]
         chosen = choose_scales(fold, matrices, hessian, self._input_grid(consumers[0]))
         if module_kind(fold.producer) is None:
-            chosen = exactly_foldable(chosen, fold.producer.weight, self._saved_types[fold])
+            chosen = exactly_foldable(chosen, fold, self._saved_types[fold])
         scales = {each.name: Scales(fold.for_columns(chosen)) for each in consumers}
         return Fit(scales=scales, divisors={self._names[fold.producer]: chosen})
 

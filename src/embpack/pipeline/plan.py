@@ -45,6 +45,7 @@ class Plan:
     Attributes:
         activations: By the name of each module that a recipe serves: how those are rounded.
         scaled: The weights whose columns may take activation-aware scales.
+        norm_offsets: By name, what a norm that may take those adds to its weight, if anything.
         may_widen: The modules whose input the recipe rounds by token, unless that ruins it.
         budget: With a size, the bytes that there are to share.
     """
@@ -54,6 +55,7 @@ class Plan:
     skipped: tuple[SkippedEntry, ...]
     activations: Mapping[str, Mapping[str, Spec]]
     scaled: frozenset[str]
+    norm_offsets: Mapping[str, float]
     may_widen: frozenset[str]
     budget: Budget | None
     float_bytes: Mapping[str, int]  # of each weight, as it is stored
@@ -107,7 +109,9 @@ def plan(task: Task, request: Request) -> Plan:
         for name, parameter in task.model.named_parameters():
             if parameter.numel() and not torch.stack(parameter.detach().aminmax()).isfinite().all():
                 raise InputError(f"{name} holds NaN or infinity")
-    consumers = {module for fold in task.structure().folds for module in fold.consumers}
+    folds = task.structure().folds
+    consumers = {module for fold in folds for module in fold.consumers}
+    offsets = {fold.producer: fold.offset for fold in folds if fold.offset}
 
     def may_widen(name: str) -> bool:
         """Scales smooth the others, and an override is the user's own choice."""
@@ -121,6 +125,7 @@ def plan(task: Task, request: Request) -> Plan:
         skipped=tuple(skipped),
         activations=activations,
         scaled=frozenset(weight.name for weight in planned if weight.modules[0] in consumers),
+        norm_offsets={name: offsets[m] for name, m in task.model.named_modules() if m in offsets},
         may_widen=frozenset(filter(may_widen, activations)),
         budget=make_budget(task, request, planned, activations) if request.size else None,
         float_bytes={weight.name: weight.matrix.nbytes for weight in planned},

@@ -13,6 +13,7 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
+from embpack.integrations.transformers.blocks import Stream
 from embpack.pipeline.recording import Sample
 from embpack.pipeline.weights import PlannedWeight, showing
 from embpack.tables import Table
@@ -23,7 +24,7 @@ class Arrival(NamedTuple):
     """What one call brought to a Linear."""
 
     x: Tensor
-    stream: Tensor | None  # the residual stream that its output will join, if known
+    stream: Tensor | None  # the residual stream that its output will join, in that output's units
     padding: Padding
     sample: Sample
 
@@ -58,7 +59,7 @@ class _Run(greenlet):
 
 def replay(
     weights: Sequence[PlannedWeight],
-    streams: Mapping[nn.Module, nn.Module],
+    streams: Mapping[nn.Module, Stream],
     samples: Sequence[Sample],
     fitted: Fitted,
     *,
@@ -71,7 +72,8 @@ def replay(
     """
     runs = [_Run(s, exact, device) for exact in (False, True)[: 1 + with_exact] for s in samples]
     order = {weight: index for index, weight in enumerate(weights)}
-    intercepts = [Intercept(module, _note_stream) for module in set(streams.values())] + [
+    noted = {stream.module for stream in streams.values()}
+    intercepts = [Intercept(module, _note_stream) for module in noted] + [
         Intercept(module, partial(_serve, weight, streams.get(module), fitted))
         for weight in weights
         for module in weight.modules
@@ -99,15 +101,17 @@ def _note_stream(call: Call, forward: Forward) -> Any:
 
 def _serve(
     weight: PlannedWeight,
-    stream: nn.Module | None,
+    stream: Stream | None,
     fitted: Fitted,
     call: Call,
     forward: Forward,
 ) -> Any:
     run: Any = getcurrent()
     if fitted.is_pending(weight):
-        joins = run.stream is not None and run.stream[0] is stream
-        run.arrival = Arrival(call.input, run.stream[1] if joins else None, run.padding, run.sample)
+        joined = None
+        if stream and run.stream and run.stream[0] is stream.module:
+            joined = run.stream[1] if stream.factor == 1 else run.stream[1] * stream.factor
+        run.arrival = Arrival(call.input, joined, run.padding, run.sample)
         run.waits_at = weight
         run.parent.switch()
         run.waits_at = run.arrival = None

@@ -14,7 +14,7 @@ from embpack import storage
 from embpack.errors import InputError, InputTypeError, option
 from embpack.integrations.adopting import adopt_tables
 from embpack.integrations.sentence_transformers import owners_of_tables
-from embpack.integrations.transformers.blocks import Structure, describe_block
+from embpack.integrations.transformers.blocks import Structure, structure_of
 from embpack.integrations.transformers.experts import has_fused_experts, splitting_experts
 from embpack.integrations.transformers.provenance import record_fingerprint, revision_of
 from embpack.integrations.transformers.structure import token_tables, unwrapped
@@ -125,11 +125,7 @@ class Task:
 
     def structure(self) -> Structure:
         """What the fit may assume of the architecture."""
-        blocks = list(filter(None, map(describe_block, self.model.modules())))
-        return Structure(
-            folds=[fold for block in blocks for fold in block.folds],
-            streams={key: value for block in blocks for key, value in block.streams.items()},
-        )
+        return structure_of(self.model)
 
     def record_source(self) -> None:
         """Note which float model this is, while its weights can still tell."""

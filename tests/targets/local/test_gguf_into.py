@@ -100,10 +100,14 @@ def test_a_merged_adapter_needs_its_own_file(tmp_path, tiny, tokenizers, llama_c
         into(model, source, check=False)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "gemma3_text"])
 def test_all_tensors_gives_the_fitted_model(tmp_path, tiny, tokenizers, llama_cpp, family):
-    model, tokenizer, floats = tiny(family), tokenizers["bytes"], tmp_path / "float.gguf"
-    if family == "llama":
+    gemma = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
+    gemma["layer_types"] = ["sliding_attention", "full_attention"]
+    model = tiny(family, **gemma if family == "gemma3_text" else {})
+    tokenizer = tokenizers["pieces" if family == "gemma3_text" else "bytes"]
+    floats = tmp_path / "float.gguf"
+    if family in ("llama", "gemma3_text"):
         export(model, None, floats, target="gguf", tokenizer=tokenizer, check=False)
     else:
         converted(floats, model, tokenizer)
@@ -116,10 +120,7 @@ def test_all_tensors_gives_the_fitted_model(tmp_path, tiny, tokenizers, llama_cp
     assert check.status == "passed"
     assert float(check.finding.split()[0]) > 30
     old, new = tensors(floats), tensors(exported.path)
-    folded = not torch.equal(
-        values(old["blk.0.attn_norm.weight"]), values(new["blk.0.attn_norm.weight"])
-    )
-    assert folded == (family != "gpt_neox")
+    assert not torch.equal(*(values(each["blk.0.attn_norm.weight"]) for each in (old, new)))
     (only_table,) = into(model, tmp_path / "theirs.gguf").checks
     assert float(only_table.finding.split()[0]) < 25
     assert only_table.status == "passed"

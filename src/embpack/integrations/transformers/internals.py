@@ -69,6 +69,14 @@ def takes_other_attention(model: Any) -> bool:
     return model._supports_attention_backend
 
 
+def with_cpu_attention(config: Any) -> Any:
+    """The config, or a copy if it names an attention that may need a GPU or a compiler."""
+    if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
+        config = copy.copy(config)
+        config._attn_implementation_internal = "eager"  # the setter would reach shared sub-configs
+    return config
+
+
 @contextmanager
 def attending_with(
     config: Any, attend: Callable[..., Any], *, masked: bool = False

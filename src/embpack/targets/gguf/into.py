@@ -18,7 +18,6 @@ from embpack.errors import InputError, MissingFileError, option
 from embpack.extras import require
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn import QuantizedEmbedding, QuantizedModule, module_kind
-from embpack.targets.gguf.families import FAMILIES
 from embpack.targets.gguf.tables import (
     HEAD,
     TABLE,
@@ -92,7 +91,11 @@ class FileMatcher:
         self._model: Any = next(iter(outermost_models(model)), model)
         config: Any = self._model.config if outermost_models(model) else None
         self._config: Any = config and config.get_text_config()
-        self._folds = task_of(self._model).structure().folds
+        self._folds = [  # those that the fit may have used
+            fold
+            for fold in task_of(self._model).structure().folds
+            if all(isinstance(consumer, QuantizedModule) for consumer in fold.consumers)
+        ]
         self._folded = {end for fold in self._folds for end in (fold.producer, *fold.consumers)}
         blocks = getattr(self._config, "num_hidden_layers", 0)
         self._named = by_gguf_name(self._model, self._architecture, blocks)
@@ -141,7 +144,6 @@ class FileMatcher:
         return weight.is_packed or any(
             fold.producer is weight.module
             and (module_kind(fold.producer) is None or isinstance(fold.producer, QuantizedModule))
-            and all(isinstance(consumer, QuantizedModule) for consumer in fold.consumers)
             for fold in self._folds
         )
 
@@ -200,10 +202,6 @@ class FileMatcher:
 
     def _is_tuned(self, name: str, weight: Weight) -> bool:
         """Whether a matrix that the fit left alone is further from the file's than by rounding."""
-        for fold in self._folds:
-            ends = (fold.producer, *fold.consumers)
-            if weight.module in ends and any(isinstance(end, QuantizedModule) for end in ends):
-                return False
         stored = self._stored[name]
         bits = min(8 * int(stored.n_bytes) / int(stored.n_elements), _MOST_BITS)
         places, theirs = stored_sample(stored)
@@ -217,9 +215,9 @@ class FileMatcher:
 
     def _place(self, name: str, weight: Weight, placed: dict[str, Weight]) -> Weight:
         if len(weight.shape) == 1:  # a folded norm, or a bias that follows its matrix
-            family = FAMILIES.get(getattr(self._config, "model_type", ""))
             matrix = placed.get(name.replace(".bias", ".weight"))
-            shift = family.norm_shift if family and name.endswith("norm.weight") else 0.0
+            offsets = (fold.offset for fold in self._folds if fold.producer is weight.module)
+            shift = next(offsets) if name.endswith(".weight") else 0.0  # the converter adds it
             found = replace(weight, order=matrix.order if matrix else None, shift=shift)
             agreement, nearest = 1.0, found if found.shape == self._shape(name) else None
         else:
