@@ -13,7 +13,7 @@ from embpack import kernels
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-# An export notes its local source in this cache.
+# A saved model or an export notes its local source in this cache.
 _ASSETS = tempfile.TemporaryDirectory()
 os.environ["HF_ASSETS_CACHE"] = _ASSETS.name
 

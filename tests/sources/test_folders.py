@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, models
 
 import embpack
 from embpack.sources import hub
+from embpack.sources.opening import source_of
 
 BODY = {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1}
 BODY |= {"num_attention_heads": 2}
@@ -146,3 +147,21 @@ def test_revisions_that_cannot_be_told_apart_are_reported(commits):
     model = hf.AutoModel.from_pretrained("some/model", revision="v1")
     with pytest.warns(UserWarning, match="2 cached revisions.*hub_revision"):
         quantized(model)
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_folder_names_no_path_and_still_finds_its_source(tmp_path, monkeypatch, is_old):
+    source, saved, again = bert(tmp_path / "float", "a"), tmp_path / "saved", tmp_path / "again"
+    embpack.quantize_model(model := embpack.load(source), bits=8, method="minmax")
+    embpack.save(model, saved)
+    if is_old:
+        config = json.loads((saved / "config.json").read_text())
+        config["quantization_config"]["source"] = source
+        (saved / "config.json").write_text(json.dumps(config))
+    embpack.load(saved).save_pretrained(again)
+    for file in [*again.iterdir(), *([] if is_old else saved.iterdir())]:
+        assert bytes(tmp_path) not in file.read_bytes(), file
+    assert source_of(embpack.load(saved)) == source_of(embpack.load(again)) == source
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", tmp_path / "another user's")
+    with pytest.raises(FileNotFoundError, match=r"local:\w+/float.*reference="):
+        embpack.evaluate(again)

@@ -1,6 +1,7 @@
 """`trim`, `quantize --trim-text`, and `eval` across the two vocabularies."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -77,7 +78,7 @@ def test_no_file_of_the_old_vocabulary_stays_and_the_map_leads_to_the_first_mode
     left = {file.name for file in Path("encoder").iterdir() if file.suffix in (".txt", ".model")}
     assert left == {"notes.txt"}
     ids = json.loads(Path("encoder/vocabulary_map.json").read_text())
-    assert ids["source"] == str(Path("causal").resolve())
+    assert re.fullmatch("local:[0-9a-f]+/causal", ids["source"])
     twice, whole = (embpack.load(name).lm_head.weight for name in ("encoder", "causal"))
     assert torch.equal(twice, whole[ids["old_ids"]])
 

@@ -19,8 +19,10 @@ from embpack.integrations.sentence_transformers import (
 )
 from embpack.integrations.transformers.internals import has_loaded_adapter
 from embpack.integrations.transformers.provenance import (
+    concealed,
     fingerprint_of,
     inherit_fingerprint,
+    revealed,
     revision_of,
 )
 from embpack.integrations.transformers.structure import outermost_models, vocabulary_size
@@ -67,10 +69,11 @@ class VocabularyMap:
             raise InputError(f"{path} is damaged: its source must be text")
         if not all(type(b) is int and a < b for a, b in pairwise(numbers)):
             raise InputError(f"{path} is damaged: old_ids must rise from 0 to below source_rows")
-        return read
+        return replace(read, source=revealed(read.source))
 
     def write(self, folder: Path) -> None:
-        (folder / MAP_FILE).write_text(json.dumps(asdict(self), separators=(",", ":")) + "\n")
+        fields = asdict(self) | {"source": concealed(self.source)}
+        (folder / MAP_FILE).write_text(json.dumps(fields, separators=(",", ":")) + "\n")
 
 
 def vocabulary_map(model: Any) -> VocabularyMap | None:

@@ -1,16 +1,16 @@
 """Writes an export whole or not at all, with its record, its tokenizer and its model card."""
 
-import hashlib
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from embpack import storage
 from embpack.errors import InputError, MissingFileError
+from embpack.integrations.transformers.provenance import concealed, is_concealed, revealed
 from embpack.sources.hub import companion_files, public_name
 from embpack.sources.opening import EXPORT_RECORD
 from embpack.storage.paths import LISTING
@@ -21,7 +21,6 @@ from embpack.tasks.interface import Interface
 from embpack.texts import FilePath
 
 VERSION = 2
-_LOCAL_ORIGIN = "local_origin"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,36 +58,19 @@ def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _private_file(digest: str) -> Path:
-    from huggingface_hub import cached_assets_path
-
-    return cached_assets_path("embpack", "origins") / f"{digest}.json"
-
-
-def _for_publishing(record: ExportRecord) -> ExportRecord:
-    """A local model's path stays in this user's cache, and the export has only a digest of it."""
-    if not record.origin:
+def _with_paths(record: ExportRecord, change: Callable[[str | None], str | None]) -> ExportRecord:
+    if not (origin := record.origin):
         return record
-    if not ((source := Path(record.origin["name"])).is_absolute() or source.exists()):
-        return record
-    origin = record.origin | {"name": str(source.resolve())}
-    digest = hashlib.sha256(json.dumps(origin).encode()).hexdigest()
-    with suppress(OSError):  # `eval` then asks for the reference
-        write_json(_private_file(digest), origin)
-    return replace(record, origin=None, details=record.details | {_LOCAL_ORIGIN: digest})
-
-
-def _with_local_origin(record: ExportRecord) -> ExportRecord:
-    if (digest := str(record.details.get(_LOCAL_ORIGIN, ""))).isalnum():
-        with suppress(OSError, ValueError):
-            return replace(record, origin=json.loads(_private_file(digest).read_bytes()))
-    return record
+    paths = {key: change(origin.get(key)) for key in ("name", "params")}
+    return replace(record, origin=origin | paths)
 
 
 def write_companion(path: Path, record: ExportRecord, tokenizer: Any = None) -> None:
     folder = companion_folder(path)
     folder.mkdir(exist_ok=True)
-    write_json(folder / EXPORT_RECORD, {"version": VERSION, **asdict(_for_publishing(record))})
+    write_json(
+        folder / EXPORT_RECORD, {"version": VERSION, **asdict(_with_paths(record, concealed))}
+    )
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
 
@@ -116,7 +98,9 @@ def read_record(path: Path) -> ExportRecord:
         if (version := stored["version"]) > VERSION:
             raise InputError(f"it has version {version}, which needs a newer embpack")
         record = ExportRecord(**{each.name: stored[each.name] for each in fields(ExportRecord)})
-        return _with_local_origin(record)
+        record = _with_paths(record, revealed)
+        is_elsewhere = record.origin and is_concealed(record.origin["name"])
+        return replace(record, origin=None) if is_elsewhere else record
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"cannot read {file}: {error}") from None
 

@@ -1,11 +1,15 @@
-"""Which float model was quantized: its commit on the hub, and a checksum of its weights.
+"""Which float model was quantized: its place, its commit on the hub, and its weights' checksum.
 
-transformers keeps neither on the model, and a name alone does not tell.
+transformers keeps only a name on the model, and a name alone does not tell.
 """
 
+import hashlib
 import json
+import os
+import re
 import warnings
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +27,43 @@ FINGERPRINT = "source_fingerprint"
 _ALIASES = "fingerprint_aliases"
 _TYPES = {dtype_name(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
 _CHUNK = 1 << 22
+
+_CONCEALED = re.compile("local:([0-9a-f]{32})/.*", re.DOTALL)
+
+
+def _path_file(digest: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_ASSETS_CACHE, "embpack", "origins", digest)
+
+
+def concealed(name: str | None) -> str | None:
+    """For a file that may be published: a path becomes a digest and its last part.
+
+    The path itself stays in this user's cache. A hub name is returned as it is.
+    """
+    if not name or not (Path(name).is_absolute() or Path(name).exists()):
+        return name
+    path = Path(name).resolve()
+    digest = hashlib.sha256(bytes(path)).hexdigest()[:32]
+    stand_in, file = f"local:{digest}/{path.name}", _path_file(digest)
+    if revealed(stand_in) != str(path):
+        with suppress(OSError):  # `eval` then asks for the reference
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(bytes(path))
+    return stand_in
+
+
+def is_concealed(name: str | None) -> bool:
+    return bool(_CONCEALED.fullmatch(str(name)))
+
+
+def revealed(name: str | None) -> str | None:
+    """The path that `concealed` took out, if this user's cache has it. Otherwise `name`."""
+    if match := _CONCEALED.fullmatch(str(name)):
+        with suppress(OSError):
+            return os.fsdecode(_path_file(match[1]).read_bytes()) or name
+    return name
 
 
 def record_revision(model: Any, file: Path | None) -> None:

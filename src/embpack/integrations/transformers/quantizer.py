@@ -19,7 +19,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from embpack.errors import InputError
 from embpack.integrations.transformers import internals
 from embpack.integrations.transformers.experts import split_experts
-from embpack.integrations.transformers.provenance import FINGERPRINT, record_revision, revision_of
+from embpack.integrations.transformers.provenance import (
+    FINGERPRINT,
+    concealed,
+    record_revision,
+    revealed,
+    revision_of,
+)
 from embpack.integrations.transformers.structure import (
     has_adapter,
     is_transformers_model,
@@ -189,10 +195,15 @@ class EmbpackConfig(QuantizationConfigMixin):
     ) -> None:
         self.quant_method = METHOD
         self.format_version = format_version
-        self.source = source  # the float model that this one was made from
-        self.source_params = source_params  # its params.json, if it is a Meta-style checkpoint
+        self.source = revealed(source)  # the float model that this one was made from
+        self.source_params = revealed(source_params)  # a Meta-style checkpoint's params.json
         self.source_revision = source_revision  # its commit, if it is a hub model
         self.source_fingerprint = source_fingerprint  # of the weights that were quantized
+
+    def to_dict(self) -> dict[str, Any]:
+        """As it is saved, with no local path."""
+        fields = super().to_dict()
+        return fields | {key: concealed(fields.get(key)) for key in ("source", "source_params")}
 
 
 @register_quantizer(METHOD)
