@@ -73,6 +73,10 @@ def speaking_in_flags() -> Iterator[None]:
         _AS_FLAGS.reset(token)
 
 
+def speaks_in_flags() -> bool:
+    return _AS_FLAGS.get()
+
+
 @contextmanager
 def prefixed(prefix: str) -> Iterator[None]:
     """For a verb that takes another's settings, as `ship` takes `keep` as `trim_keep`."""

@@ -75,8 +75,8 @@ def test_float_tables_are_listed_and_quantized_from_any_source(run, source):
 @pytest.mark.parametrize(
     ("name", "what", "commands"),
     [
-        ("ggufs/model.gguf", "is a GGUF model", ["inspect", "quantize", "export"]),
-        ("model.onnx", "is an ONNX model", ["inspect", "quantize", "export"]),
+        ("ggufs/model.gguf", "is a GGUF model", ["quantize", "export"]),
+        ("model.onnx", "is an ONNX model", ["quantize", "export"]),
         ("ggml.bin", "is a GGUF model", COMMANDS),
         ("ggufs", "model.gguf is a GGUF model", COMMANDS),
         ("users.npz", "is a NumPy archive", COMMANDS),

@@ -4,6 +4,7 @@ Each table maps a setting to a value for it, or to `given(value, ...)` where it 
 """
 
 import inspect
+import re
 import shutil
 from dataclasses import fields
 from pathlib import Path
@@ -152,7 +153,8 @@ def verbs(llama, encoder, pack, tokenizer, chat_tokenizer, text_file, tmp_path, 
         write()
         new = set(Path().iterdir()) - before
         files = (file for path in new for file in (path, *path.rglob("*")) if file.is_file())
-        contents = {file: file.read_bytes() for file in files}
+        # A card repeats the call, which is no effect of a setting.
+        contents = {f: re.sub(rb"embpack\.(export|ship)\(.*", b"", f.read_bytes()) for f in files}
         for path in new:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         return contents

@@ -87,9 +87,9 @@ def test_a_portable_file_keeps_to_its_size_with_a_tied_table_in_it_twice(cli, to
     assert status == 0, err
     assert 600_000 < (tmp_path / "web/onnx/model.onnx").stat().st_size <= 750_000
     assert "Checked: size" in out
-    for command in (["inspect"], ["quantize", "-o", tmp_path / "again"]):
-        status, _, err = cli(*command, tmp_path / "web")
-        assert (status, "web is an export" in err) == (2, True)
+    assert "model.embed_tokens" in cli("inspect", tmp_path / "web")[1]
+    status, _, err = cli("quantize", "-o", tmp_path / "again", tmp_path / "web")
+    assert (status, "web is an export" in err) == (2, True)
 
 
 def test_a_file_past_its_size_is_not_written(cli, folders, tmp_path, monkeypatch):
@@ -142,5 +142,5 @@ def test_an_export_holds_no_local_path(cli, folders, tmp_path, target, name):
     if target == "onnx":
         assert f"Reference: {source}" in cli("eval", path, "--limit", 1)[1]
         record = path / "export.json"  # as on another machine, whose cache lacks this digest
-        record.write_text(re.sub("[0-9a-f]{64}", "0" * 64, record.read_text()))
+        record.write_text(re.sub("[0-9a-f]{32}", "0" * 32, record.read_text()))
         assert "--reference" in cli("eval", path)[2]

@@ -164,4 +164,4 @@ def test_a_folder_names_no_path_and_still_finds_its_source(tmp_path, monkeypatch
     assert source_of(embpack.load(saved)) == source_of(embpack.load(again)) == source
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", tmp_path / "another user's")
     with pytest.raises(FileNotFoundError, match=r"local:\w+/float.*reference="):
-        embpack.evaluate(again)
+        embpack.evaluate(again, tokenizer=source)

@@ -146,7 +146,7 @@ def test_large_tensors_go_to_a_second_file(tmp_path, monkeypatch):
     table = embpack.quantize(torch.randn(2000, 64))
     export(QuantizedEmbedding(table), torch.tensor([1, 2]), tmp_path / "a" / "big.onnx")
     moved = (tmp_path / "a").rename(tmp_path / "b")
-    assert sorted(file.name for file in moved.iterdir()) == ["big.onnx", "big.onnx.data"]
+    assert {file.suffix for file in moved.iterdir()} == {".onnx", ".data", ".embpack"}
     assert (moved / "big.onnx").stat().st_size < table.nbytes / 10
     ids = torch.tensor([1999, 0, 7])
     torch.testing.assert_close(run(moved / "big.onnx", ids)[0], table.lookup(ids))

@@ -42,6 +42,7 @@ class Delivery:
     target: str
     options: dict[str, Any]
     check: bool
+    command: str
 
     @property
     def path(self) -> Path:
@@ -78,14 +79,13 @@ class Delivery:
             nonlocal quality, in_runtime
             in_runtime = bool(quality := self._measure(draft, task, reference))
             limit.enforce(quality := quality or compare(task, reference))
-            named = (name for name in quality if name != "prompt" and in_runtime)
-            return {
-                key: text for name in named for key, text in describe(name, quality[name]) if key
-            }
+            where = "" if in_runtime else ", in PyTorch"
+            rows = (describe(name, quality[name]) for name in quality if name != "prompt")
+            return {key + where: text for each in rows for key, text in each if key}
 
         note(f"Exporting to {self.path}")
         options = self.options | {"target": self.target, "check": self.check}
-        options |= {"force": self.to.force, "inputs": self.to.inputs}
+        options |= {"force": self.to.force, "inputs": self.to.inputs, "command": self.command}
         exported = export_with_record(
             task.model, None, self.path, tokenizer=task.tokenizer, measure=measure, **options
         )

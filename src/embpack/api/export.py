@@ -66,6 +66,7 @@ def export(
         all_tensors: With `into`: replace every tensor that was fitted.
     """
     options = dict(locals())
+    options["command"] = targets.command_of("export", options)
     del options["model"], options["example_inputs"], options["path"]
     options["target"] = target or targets.implied_by(path) or "onnx"
     exported = export_with_record(model, example_inputs, path, **options)

@@ -10,18 +10,18 @@ import torch
 from torch import nn
 
 from embpack import storage
-from embpack.errors import InputError
 from embpack.formats import AdaptiveFormat, dtype_name
 from embpack.nn.swap import packed_tables
 from embpack.pipeline import weights
 from embpack.pipeline.report import Part, model_bytes, parts_of
 from embpack.ptq import recipe_of
-from embpack.sources.opening import Export, StoredModel, open_named, source_of
+from embpack.sources.opening import EXPORT_RECORD, Export, StoredModel, open_named, source_of
 from embpack.sources.tensors import float_matrices, open_source
 from embpack.storage.header import is_safetensors
 from embpack.storage.manifest import METADATA_KEY, read_stored
 from embpack.tables import Table
-from embpack.targets import targets_for, targets_taking
+from embpack.targets import target_of, targets_for, targets_taking
+from embpack.targets.files import ExportRecord, companion_folder, read_record
 from embpack.tasks import task_of
 
 
@@ -42,7 +42,7 @@ class Listed:
     bytes: int
     bits_per_weight: float
     description: str
-    format: dict[str, Any] | None = None  # None for a float table
+    format: dict[str, Any] | None = None  # None for a float table, and in an export
     tiers: tuple[Tier, ...] = ()
 
 
@@ -51,7 +51,10 @@ class Inspection:
     contents: str
     bytes: int
     tables: tuple[Listed, ...]
+    is_export: bool = False
     source: str | None = None
+    license: str | None = None  # of an export, as is the command that made it
+    command: str | None = None
     recipe: str | None = None
     targets: tuple[str, ...] = ()
     parts: tuple[Part, ...] = field(init=False)  # the tables, summed over the layers
@@ -127,14 +130,38 @@ def _inspect_file(path: Path) -> Inspection:
     )
 
 
+def _inspect_export(export: Export) -> Inspection:
+    path, target = export.path, target_of(export.path)
+    has_record = (companion_folder(path) / EXPORT_RECORD).is_file()
+    record = read_record(path) if has_record else ExportRecord(target=target.name)
+    files = filter(Path.is_file, (path, *path.rglob("*")))
+    tables = (
+        Listed(
+            names=tuple(names),
+            rows=rows,
+            width=width,
+            bytes=nbytes,
+            bits_per_weight=8 * nbytes / max(rows * width, 1),
+            description=description,
+        )
+        for names, rows, width, nbytes, description in target.matrices(path)
+    )
+    return Inspection(
+        contents=f"an export for {target.name}" + f" ({record.task})" * bool(record.task),
+        is_export=True,
+        bytes=record.size or sum(file.stat().st_size for file in files),
+        tables=tuple(tables),
+        source=(record.origin or record.credits).get("name"),
+        license=record.credits.get("license_name") or record.credits.get("license"),
+        command=record.command,
+    )
+
+
 def inspect(name: str) -> Inspection:
     """A file, a folder or a hub name. Stored tables get the same checks as when they are loaded."""
     opened = open_named(name)
     if isinstance(opened, StoredModel):
         return inspect_model(opened.outline())
     if isinstance(opened, Export):
-        raise InputError(
-            f"{name} is {opened.description}, for another runtime: `embpack eval` measures an "
-            "export, and inspect lists the tables of the saved model that it came from"
-        )
+        return _inspect_export(opened)
     return _inspect_file(opened.path)

@@ -108,6 +108,8 @@ def ship(
     Returns:
         A `Shipped`; for a list of sizes, a dict of them that prints as a comparison; or a `DryRun`.
     """
+    called = dict(locals())
+    called |= called.pop("settings")
     export_path, folder = (None if each is None else Path(each) for each in (path, save))
     target = target or targets.implied_by(export_path or "")
     if export_path is not None and target is None:
@@ -160,7 +162,9 @@ def ship(
             saving.check_folder()
         if exported is not None:
             to = targets.export_destination(str(target), exported, force or exported in own, inputs)
-            delivery = Delivery(to, str(target), options, check)
+            chosen = label if is_list else None if called["size"] is _AUTO else called["size"]
+            command = targets.command_of("ship", called | {"path": exported, "size": chosen})
+            delivery = Delivery(to, str(target), options, check, command)
         orders.append(Order(label, request, goal, saving, delivery))
     page = None if report is None else report_destination(report, force, inputs)
 

@@ -91,7 +91,8 @@ def _say_parts(found: "Inspection") -> None:
 
 def inspect(
     path: Annotated[
-        str, typer.Argument(metavar="PATH", help="A model's folder or hub name, or a file.")
+        str,
+        typer.Argument(metavar="PATH", help="A model's folder or hub name, a file or an export."),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -106,6 +107,8 @@ def inspect(
     say(f"{path}: {found.contents}, {format_bytes(found.bytes)}")
     facts = {
         "Made from": found.source,
+        "Licence": found.license,
+        "Made by": found.command,
         "Recipe": found.recipe,
         "Export targets": ", ".join(found.targets),
     }
@@ -114,7 +117,7 @@ def inspect(
             say(f"{label}: {value}")
     say()
     if not found.tables:
-        say("It holds no table.")
+        say("No export.json lists its tables." if found.is_export else "It holds no table.")
         return
     _say_tables(found)
     alone = {part.name for part in found.parts if part.matrices == 1}

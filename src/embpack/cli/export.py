@@ -26,6 +26,7 @@ def say_export(exported: "Exported") -> None:
     if path.is_dir():
         shipped += f", beside {format_bytes(sum(files.values()) - exported.size)} of other files"
     say(f"To ship: {shipped}")
+    say(f"Its card: {exported.card}")
     for line in exported.notes:
         say(line)
     for check in exported.checks:
@@ -123,10 +124,13 @@ def export(
     if (target := target or targets.implied_by(output)) is None:
         raise InputError(f"{output} needs --target, the runtime to write for")
     targets.check_options(target, options)
+    named = {"model": model, "path": output, "target": target, "calibration": calibration}
+    command = targets.command_of("export", options | named | {"check": check})
     inputs = model, into, calibration
     targets.export_destination(target, output, force, inputs)
     quiet_libraries()
     thing, tokenizer = _open(model, target)
     note(f"Exporting to {target}...")
     options |= {"tokenizer": tokenizer, "check": check, "force": force, "inputs": inputs}
+    options["command"] = command
     say_export(targets.run_export(thing, None, output, target=target, **options))

@@ -1,5 +1,6 @@
 """The runtimes that a packed model is written for. `registry` lists them."""
 
+from embpack.targets.card import command_of
 from embpack.targets.checks import Check
 from embpack.targets.export import (
     Exported,
@@ -16,6 +17,7 @@ from embpack.targets.registry import (
     formats_of,
     implied_by,
     open_exported,
+    target_of,
     targets_taking,
 )
 
@@ -23,6 +25,7 @@ __all__ = [
     "Check",
     "Exported",
     "check_options",
+    "command_of",
     "export_destination",
     "exporter_of",
     "formats_of",
@@ -32,6 +35,7 @@ __all__ = [
     "overhead",
     "refusal_of",
     "run_export",
+    "target_of",
     "targets_for",
     "targets_taking",
 ]

@@ -26,7 +26,7 @@ from embpack.targets.checks import (
     not_run,
     run_trials,
 )
-from embpack.targets.files import ExportRecord, companion_folder, read_record
+from embpack.targets.files import ExportRecord, Matrix, companion_folder, read_record
 from embpack.tasks import task_of
 from embpack.tasks.causal import Generation
 from embpack.tasks.examples import ExampleInputs, FlatCall
@@ -97,7 +97,7 @@ class Target:
     folder: ClassVar[bool] = False  # it writes a folder at any path that lacks the suffix
     carries: ClassVar[tuple[type[Interface], ...]] = ()  # these interfaces, and their subclasses
     options: ClassVar[tuple[str, ...]] = ()  # the keywords of `export` that it takes
-    recorded: ClassVar[bool] = True  # export.json and the tokenizer go with it, for `embpack eval`
+    recorded: ClassVar[bool] = True  # its details and the tokenizer go with it, for `embpack eval`
     takes_examples: ClassVar[bool] = True  # it traces a module on example inputs
     bounds_examples: ClassVar[bool] = False  # `max_seq_len` bounds their free sizes
     pools_tables: ClassVar[bool] = False  # a bare table becomes a bag, and not a lookup
@@ -139,6 +139,10 @@ class Target:
         """
         raise NotImplementedError
 
+    def write_beside(self, job: ExportJob, path: Path) -> list[str]:
+        """Add to the companion folder what other programs need. Returns notes on that."""
+        return []
+
     def holds_model(self, file: Path, path: Path) -> bool:
         """Whether a file of the export at `path` has weights or a graph to ship, and so counts."""
         return file.suffix == ".safetensors" or (
@@ -148,6 +152,10 @@ class Target:
     def loading_lines(self, job: ExportJob, path: Path) -> list[str]:
         """Code that loads the export from its final place."""
         raise NotImplementedError
+
+    def matrices(self, path: Path) -> list[Matrix]:
+        """For `embpack inspect`. A traced graph does not keep their names, so the record does."""
+        return read_record(path).matrices if companion_folder(path).is_dir() else []
 
     # Running
 
@@ -161,6 +169,8 @@ class Target:
                 f"cannot run {path}: embpack does not evaluate exports for {self.name}"
             )
         record, folder = read_record(path), companion_folder(path)
+        if record.is_module:
+            raise InputError(f"cannot run {path}: it was exported for example inputs")
         tokenizer = load_tokenizer(str(folder)) or tokenizer
         interface, runner = record.interface, self.open(path, record)
         if not isinstance(runner, Runner):

@@ -14,19 +14,21 @@ from embpack.integrations.transformers.structure import outermost_models
 from embpack.kernels import use_activations
 from embpack.nn.swap import packed_tables
 from embpack.sizes import in_words
+from embpack.sources.credits import CARD_FILE, credits_of, licence_files
 from embpack.sources.folders import own_processor_files
-from embpack.sources.opening import Origin, float_files, origin_of
+from embpack.sources.opening import float_files, origin_of
 from embpack.tables import Table
 from embpack.targets.base import ExportJob, Target, require_supported
+from embpack.targets.card import write_card
 from embpack.targets.checks import Check, enforce
 from embpack.targets.files import (
     ExportRecord,
+    Matrix,
     companion_folder,
     copy_beside,
     files_beside,
     holds_saved_model,
     staged,
-    write_card,
     write_companion,
     written_files,
 )
@@ -50,6 +52,7 @@ class Exported:
     path: Path
     target: str
     task: str | None  # the hub's name for its output
+    card: Path
     files: dict[Path, int]  # all that was written, with its bytes
     size: int  # of the weights and graphs to ship, which is what a size bounds
     checks: list[Check]
@@ -264,16 +267,31 @@ def _check_size(limit: int, used: int) -> Check:
     return Check("size", finding, "failed", f"its graph is larger than planned: try {smaller}")
 
 
-def _write(target: Target, job: ExportJob, draft: Path, origin: Origin | None) -> ExportRecord:
-    """The export, and all that goes with it but the card."""
-    interface, details = job.interface, target.write(job, draft)
-    source = asdict(origin) if origin else None
-    record = ExportRecord(target=target.name, task=interface.tag, origin=source, details=details)
-    if target.recorded and not job.is_module:
-        record = replace(record, details=interface.record() | details)
+def _write(
+    target: Target, job: ExportJob, draft: Path, path: Path, model: nn.Module, command: str | None
+) -> ExportRecord:
+    """The export, and all that goes with it but the card. `model` is the user's own."""
+    interface, details, origin = job.interface, target.write(job, draft), origin_of(model)
+    is_evaluable, files = target.recorded and not job.is_module, written_files(draft, path)
+    record = ExportRecord(
+        target=target.name,
+        task=interface.tag,
+        origin=asdict(origin) if origin else None,
+        details=(interface.record() if is_evaluable else {}) | details,
+        credits={key: value for key, value in asdict(credits_of(model)).items() if value},
+        command=command,
+        size=sum(nbytes for file, nbytes in files.items() if target.holds_model(file, path)),
+        matrices=[
+            Matrix(list(names), table.rows, table.width, table.nbytes, str(table.format))
+            for names, table in packed_tables(model).items()
+        ],
+    )
+    if is_evaluable:
         write_companion(draft, record, None if job.folder else job.tokenizer)
-        if interface.reads_media:
-            copy_beside(draft, own_processor_files(job.packed))
+        copy_beside(draft, own_processor_files(job.packed) if interface.reads_media else {})
+    else:  # its details are for the check alone
+        write_companion(draft, replace(record, details={}))
+    copy_beside(draft, licence_files(model))
     return record
 
 
@@ -289,18 +307,18 @@ def run_export(
     force: bool = False,
     inputs: Iterable[FilePath | None] = (),
     size_limit: int | None = None,
+    command: str | None = None,
     measure: Callable[[Path], Mapping[str, str]] | None = None,
     **options: Any,
 ) -> Exported:
     """`export`, with all that is known of the result.
 
-    `measure` is given the checked export before it takes its place. Its figures go into the card.
-    `inputs` are the files that the caller has read, beside the model's own.
+    `measure` is given the checked export before it takes its place. Its figures go into the card,
+    as does `command`. `inputs` are the files that the caller has read, beside the model's own.
     """
     check_options(target, options | {"task": task})
     path, exporter = Path(path), exporter_of(target)
     inner = outermost_models(model) if isinstance(model, nn.Module) else []
-    origin = origin_of(model) if isinstance(model, nn.Module) else None
     read = (*inputs, *float_files(model), *(each.name_or_path for each in inner))
     to = export_destination(target, path, force, (*read, options.get("into")))
     if options.get("into") is not None:
@@ -312,12 +330,13 @@ def run_export(
     with (
         job.interface.task.undisturbed(),
         use_activations("exact"),  # a language model's default of 8 bits is the CPU kernels' own
-        staged(to, folder=folder, listed=is_recorded) as draft,
+        staged(to, folder=folder) as draft,
     ):
-        record = _write(exporter, job, draft, origin)
+        own = uncompiled(model) if isinstance(model, nn.Module) else job.packed
+        record = _write(exporter, job, draft, path, own, command)
         needs = [f"It needs {record.details['needs']}."] if "needs" in record.details else []
-        files = written_files(draft, path)
-        size = sum(nbytes for file, nbytes in files.items() if exporter.holds_model(file, path))
+        notes = needs + ([] if folder or job.into else job.interface.notes())
+        notes += exporter.write_beside(job, draft)
         if check:
             progress.note("Checking the export...")
             checks = exporter.check(job, draft, record)
@@ -325,23 +344,26 @@ def run_export(
                 check_saved_tokenizer(job.tokenizer, companion_folder(draft)) if is_recorded else []
             )
             if (job.into is None or job.all_tensors) and size_limit is not None:
-                checks.append(_check_size(size_limit, size))
+                checks.append(_check_size(size_limit, record.size))
             enforce(checks)
-        figures = measure(draft) if measure else {}
-        if folder and is_recorded:
-            lines = exporter.loading_lines(job, Path(path.absolute().name))
-            write_card(
-                draft, record, figures=figures, checks=checks, needs=needs, loading_lines=lines
-            )
-            files = written_files(draft, path)
+        write_card(
+            companion_folder(draft),
+            record,
+            figures=measure(draft) if measure else {},
+            checks=checks,
+            notes=notes,
+            loading_lines=exporter.loading_lines(job, Path(path.absolute().name)),
+        )
+        files = written_files(draft, path)
     return Exported(
         path=path,
         target=target,
         task=record.task,
+        card=companion_folder(path) / CARD_FILE,
         files=files,
-        size=size,
+        size=record.size,
         checks=checks,
-        notes=needs + ([] if folder or job.into else job.interface.notes()),
+        notes=notes,
         loading_lines=exporter.loading_lines(job, path),
         evaluable=is_recorded and job.tokenizer is not None,
     )

@@ -1,36 +1,52 @@
-"""Writes an export whole or not at all, with its record, its tokenizer and its model card."""
+"""Writes an export whole or not at all, with its record and what else goes beside it."""
 
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from embpack import storage
 from embpack.errors import InputError, MissingFileError
 from embpack.integrations.transformers.provenance import concealed, is_concealed, revealed
-from embpack.sources.hub import companion_files, public_name
+from embpack.sources.credits import CARD_FILE, LICENCE_FILES
+from embpack.sources.hub import companion_files
 from embpack.sources.opening import EXPORT_RECORD
 from embpack.storage.paths import LISTING
-from embpack.targets.checks import Check
 from embpack.tasks import recorded_interface
 from embpack.tasks.causal import Generation
 from embpack.tasks.interface import Interface
 from embpack.texts import FilePath
 
 VERSION = 2
+MODELFILE = "Modelfile"
+_OWN_FILES = (EXPORT_RECORD, CARD_FILE, MODELFILE, *LICENCE_FILES)
+
+
+class Matrix(NamedTuple):
+    """One of an export's, for `embpack inspect`."""
+
+    names: list[str]
+    rows: int
+    width: int
+    nbytes: int
+    description: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportRecord:
-    """What an export is. One with a standard interface keeps this beside its tokenizer."""
+    """What an export is, as its export.json says."""
 
     target: str
     task: str | None = None  # its interface's pipeline tag
     origin: dict[str, Any] | None = None  # the float model that it was made from
     details: dict[str, Any] = field(default_factory=dict)  # of its interface and of its target
+    credits: dict[str, Any] = field(default_factory=dict)  # its source's `Credits`
+    command: str | None = None  # that made it
+    size: int = 0  # of the weights and graphs to ship
+    matrices: list[Matrix] = field(default_factory=list)  # those that are quantized
 
     @property
     def interface(self) -> type[Interface]:
@@ -46,7 +62,7 @@ class ExportRecord:
 
 
 def companion_folder(path: Path) -> Path:
-    """Where the record and the tokenizer of an export are. A folder holds its own."""
+    """Where the record, the card and the tokenizer of an export are. A folder holds its own."""
     return path if path.is_dir() else path.with_name(f"{path.name}.embpack")
 
 
@@ -90,15 +106,16 @@ def read_record(path: Path) -> ExportRecord:
         raise MissingFileError(f"no such file: {path}")
     if not file.is_file():
         raise MissingFileError(
-            f"{file} is missing: `embpack export` writes that folder beside a language model or "
-            "an encoder, and it must move with the file"
+            f"{file} is missing: `embpack export` writes that folder, and it must move with the "
+            "file"
         )
     try:
         stored = json.loads(file.read_bytes())
         if (version := stored["version"]) > VERSION:
             raise InputError(f"it has version {version}, which needs a newer embpack")
-        record = ExportRecord(**{each.name: stored[each.name] for each in fields(ExportRecord)})
-        record = _with_paths(record, revealed)
+        known = {each.name for each in fields(ExportRecord)} & stored.keys()
+        record = _with_paths(ExportRecord(**{name: stored[name] for name in known}), revealed)
+        record = replace(record, matrices=[Matrix(*each) for each in record.matrices])
         is_elsewhere = record.origin and is_concealed(record.origin["name"])
         return replace(record, origin=None) if is_elsewhere else record
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -108,26 +125,24 @@ def read_record(path: Path) -> ExportRecord:
 def _old_companion(path: Path) -> Iterator[str]:
     folder = companion_folder(path)
     if (folder / EXPORT_RECORD).is_file():
-        for name in (EXPORT_RECORD, *companion_files(folder)):
+        for name in (*_OWN_FILES, *companion_files(folder)):
             yield f"{folder.name}/{name}"
 
 
 def files_beside(path: Path) -> list[Path]:
     """Those that an export to this file is likely to replace."""
     folder = companion_folder(path)
-    names = (EXPORT_RECORD, *companion_files(folder))
+    names = (*_OWN_FILES, *companion_files(folder))
     return [path.with_name(f"{path.name}.data"), *(folder / name for name in names)]
 
 
-def staged(
-    path: FilePath, *, folder: bool = False, listed: bool = False
-) -> AbstractContextManager[Path]:
+def staged(path: FilePath, *, folder: bool = False) -> AbstractContextManager[Path]:
     """Gives a draft path. It and what is written beside it move into place only on success.
 
-    A folder's draft exists, and is empty. If `listed`, the last export's files are removed.
+    A folder's draft exists, and is empty. The last export's files are removed.
     """
     if folder:
-        return storage.staged_folder(path, listing=LISTING if listed else None)
+        return storage.staged_folder(path)
     return storage.staged_file(path, stale=_old_companion(Path(path)), follow_link=False)
 
 
@@ -136,23 +151,3 @@ def written_files(draft: Path, path: Path) -> dict[Path, int]:
     old, new = (draft, path) if draft.is_dir() else (draft.parent, path.parent)
     files = sorted(file for file in old.rglob("*") if file.is_file())
     return {new / file.relative_to(old): file.stat().st_size for file in files}
-
-
-def write_card(
-    folder: Path,
-    record: ExportRecord,
-    *,
-    figures: Mapping[str, str],
-    checks: Sequence[Check],
-    needs: Sequence[str],
-    loading_lines: Sequence[str],
-) -> None:
-    """The short model card of an exported folder."""
-    source = public_name(record.origin["name"] if record.origin else None)
-    lines = ["---", f"pipeline_tag: {record.task}", f"tags: [embpack, {record.target}]"]
-    lines += [f"base_model: {source}", "base_model_relation: quantized"] if source else []
-    lines += ["---", "", f"# {source or 'A model'}, quantized with embpack", ""]
-    lines += [" ".join(["It runs without embpack.", *needs]), "", "```", *loading_lines, "```"]
-    lines += ["", "## Measured", "", *(f"- {label}: {text}" for label, text in figures.items())]
-    lines += [f"- {check}" for check in checks] or ["- The export was not checked."]
-    (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")

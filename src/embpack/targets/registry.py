@@ -9,6 +9,7 @@ from typing import Any
 
 from embpack.errors import InputError
 from embpack.formats import AnyFormat
+from embpack.sources.opening import EXPORT_RECORD
 from embpack.targets.acc import Acc
 from embpack.targets.base import Runnable, Target
 from embpack.targets.circle import Circle
@@ -65,7 +66,12 @@ def implied_by(path: FilePath) -> str | None:
     return next((target.name for target in TARGETS if suffix and target.suffix == suffix), None)
 
 
+def target_of(path: Path) -> Target:
+    """The one that wrote an export."""
+    has_record = (companion_folder(path) / EXPORT_RECORD).is_file()
+    return exporter_of(read_record(path).target if has_record else str(implied_by(path)))
+
+
 def open_exported(path: Path, tokenizer: Any = None) -> Runnable:
     """For `embpack eval`. `tokenizer` is for an export that has none that transformers reads."""
-    name = read_record(path).target if companion_folder(path).is_dir() else implied_by(path)
-    return exporter_of(str(name)).load(path, tokenizer)
+    return target_of(path).load(path, tokenizer)

@@ -279,7 +279,7 @@ def test_a_file_that_llama_cpp_does_not_open_is_an_error_with_its_words(tmp_path
 
 
 def test_without_llama_cpp_the_file_is_read_back(tmp_path, tiny, tokenizers, monkeypatch):
-    monkeypatch.setattr(runtime, "find_program", lambda name: None)
+    monkeypatch.setattr(runtime, "_library_folders", tuple)
     model = tiny.pack(tiny("llama").bfloat16(), "lm_head", grid="nonlinear")
     exported = export(model, tokenizers["bytes"], tmp_path)
     assert [check.status for check in exported.checks] == ["passed", "not run"]

@@ -26,10 +26,12 @@ from embpack.targets.checks import (
     not_run,
     round_input,
 )
-from embpack.targets.files import ExportRecord
+from embpack.targets.files import ExportRecord, Matrix
 from embpack.targets.gguf.blocks import FORMATS
 from embpack.targets.gguf.into import FileMatcher, read_file, write_copy
 from embpack.targets.gguf.mixes import bytes_in, mix_types
+from embpack.targets.gguf.ollama import write_modelfile
+from embpack.targets.gguf.publishing import stored_matrices
 from embpack.targets.gguf.runtime import (
     RUNTIME,
     LlamaCpp,
@@ -141,6 +143,12 @@ class Gguf(Target):
             write_copy(reader, weights, path, relabel=job.all_tensors)
         tokens = job.interface.trial_tokens(job.interface.task.token_limit)
         return {"weights": weights, "max_seq_len": max(tokens, _CHECK_CONTEXT)}
+
+    def write_beside(self, job: ExportJob, path: Path) -> list[str]:
+        return write_modelfile(job, path)
+
+    def matrices(self, path: Path) -> list[Matrix]:
+        return list(stored_matrices(read_file(path)))
 
     def loading_lines(self, job: ExportJob, path: Path) -> list[str]:
         if isinstance(job.interface, TextEncoding):

@@ -1,15 +1,18 @@
 """Runs a GGUF file in the llama.cpp that is installed."""
 
 import json
+import os
 import re
 import shutil
 import struct
 import subprocess
 import sys
+import sysconfig
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
@@ -22,6 +25,8 @@ from embpack.tasks.runners import PREFILL_BLOCK, CachedRunner
 
 RUNTIME = "llama.cpp"
 SOURCE_KEY = "general.source.huggingface.repository"
+_PROGRAMS = ("llama-cli", "llama-server", "llama-quantize", "llama")
+_LIBRARIES = ("libllama.so*", "libllama.dylib", "libllama.*.dylib", "llama.dll", "libllama.dll")
 _COMPLAINT = re.compile(r"error|GGML_ASSERT|what\(\)", re.IGNORECASE)
 _LACKS_KEY = re.compile("hyperparameters|key not found")
 
@@ -35,17 +40,35 @@ def find_program(name: str) -> str | None:
     return shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
 
 
+def _library_folders() -> Iterator[Path]:
+    """llama.cpp's own builds keep it beside their programs, and package managers under a prefix."""
+
+    def under(prefix: Path) -> Iterator[Path]:
+        for name in ("lib", "lib64", f"lib/{sysconfig.get_config_var('MULTIARCH')}"):
+            yield from (prefix / name, prefix / name / "llama", prefix / name / "llama.cpp")
+
+    def listed(variable: str) -> Iterator[Path]:
+        return map(Path, filter(None, os.environ.get(variable, "").split(os.pathsep)))
+
+    yield from listed("LLAMA_CPP_LIB_PATH")
+    for program in filter(None, map(find_program, _PROGRAMS)):
+        yield (folder := Path(program).resolve().parent)
+        yield from under(folder.parent)
+    yield from listed("LD_LIBRARY_PATH")
+    if (package := find_spec("llama_cpp")) and package.origin:  # llama-cpp-python
+        yield from under(Path(package.origin).parent)
+    for prefix in (sys.prefix, "/usr/local", "/opt/homebrew", "/usr"):
+        yield from under(Path(prefix))
+
+
 def find_library() -> Path:
-    """llama.cpp's own builds keep it beside their programs, and package managers in `lib`."""
-    for program in filter(None, map(find_program, ("llama-cli", "llama-quantize", "llama"))):
-        folder = Path(program).resolve().parent
-        for place in (folder, folder.parent / "lib", folder.parent / "lib64"):
-            for file in sorted([*place.glob("libllama.so*"), *place.glob("libllama.dylib")]):
-                if file.is_file():
-                    return file
+    for folder in _library_folders():
+        for file in sorted(file for name in _LIBRARIES for file in folder.glob(name)):
+            if file.is_file():
+                return file.absolute()
     raise MissingExtraError(
-        "llama.cpp is not on PATH, or was built without libllama; one way to install it is "
-        "conda install -c conda-forge llama.cpp"
+        "llama.cpp is not on PATH, or was built without libllama. Name that library's folder in "
+        "LLAMA_CPP_LIB_PATH, or install it with conda install -c conda-forge llama.cpp"
     )
 
 

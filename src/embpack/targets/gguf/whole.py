@@ -15,7 +15,6 @@ from embpack.errors import InputError
 from embpack.extras import require
 from embpack.integrations.sentence_transformers import is_sentence_transformer
 from embpack.integrations.transformers.structure import outermost_models
-from embpack.sources.hub import public_name
 from embpack.sources.opening import source_of
 from embpack.targets.base import ExportJob
 from embpack.targets.gguf.blocks import Encoded
@@ -27,7 +26,7 @@ from embpack.targets.gguf.families import (
     head_width,
     rotation_of,
 )
-from embpack.targets.gguf.runtime import SOURCE_KEY
+from embpack.targets.gguf.publishing import add_source, named_by_types, published_keys
 from embpack.targets.gguf.tables import (
     HEAD,
     TABLE,
@@ -41,7 +40,7 @@ from embpack.targets.gguf.vocabulary import refuse_writing_whole, vocabulary_key
 from embpack.tasks.sentence import default_prompt
 
 _POOLINGS = {"mean": "MEAN", "cls": "CLS", "lasttoken": "LAST"}
-_HEADER_BYTES = 2048  # the counts, the keys that are added on writing, a name and a description
+_HEADER_BYTES = 2048  # the counts, and the keys that are added on writing, such as a description
 _RECORD_BYTES = 40 + 31  # a tensor's record without its name, and the most padding after its data
 
 
@@ -125,7 +124,7 @@ def metadata(job: ExportJob) -> tuple[Family, Keys]:
         "head_count": config.num_attention_heads,
         "pooling_type": None if job.is_causal else _pooling(job.packed),
     }
-    keys |= family.keys(config) | vocabulary_keys(job.tokenizer, network)
+    keys |= family.keys(config) | vocabulary_keys(job.tokenizer, network) | published_keys(job)
     if config is not network.config:  # Gemma with an image encoder ignores this setting
         keys["final_logit_softcapping"] = None
     return family, {key: value for key, value in keys.items() if value is not None}
@@ -217,14 +216,12 @@ def write_whole(
         "file_type": file_type(tensors.values()),
         "quantization_version": gguf.GGML_QUANT_VERSION,
     }
+    keys = named_by_types(keys, tensors.values(), description)
     enums = {"pooling_type": gguf.PoolingType, "rope_scaling_type": gguf.RopeScalingType}
     with closing(gguf.GGUFWriter(path, family.architecture)) as writer:
         for key, value in keys.items():
             getattr(writer, f"add_{key}")(enums[key][value.upper()] if key in enums else value)
-        if description:
-            writer.add_description(description)
-        if source := public_name(source_of(job.packed)):
-            writer.add_string(SOURCE_KEY, source)
+        add_source(writer, job)
         for name, (data, kind) in tensors.items():
             code = gguf.GGMLQuantizationType[kind]
             writer.add_tensor_info(name, data.shape, np.dtype(np.uint8), data.numel(), code)

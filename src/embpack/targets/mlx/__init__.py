@@ -22,8 +22,8 @@ from embpack.nn import float_matrix
 from embpack.nn.swap import packed_tables
 from embpack.targets.base import ExportJob, Target
 from embpack.targets.checks import Check
-from embpack.targets.files import ExportRecord, write_json
-from embpack.targets.mlx.tables import FORMATS, mlx_weights
+from embpack.targets.files import ExportRecord, Matrix, write_json
+from embpack.targets.mlx.tables import FORMATS, mlx_weights, stored_matrices
 from embpack.tasks.causal import Generation
 from embpack.tasks.runners import DEFAULT_SEQ_LEN, PREFILL_BLOCK, CachedRunner
 from embpack.tasks.tracing import float32_copy
@@ -207,6 +207,9 @@ class Mlx(Target):
             f"model, tokenizer = load({json.dumps(str(path), ensure_ascii=False)})",
             'print(generate(model, tokenizer, "Once upon a time", max_tokens=40))',
         ]
+
+    def matrices(self, path: Path) -> list[Matrix]:
+        return list(stored_matrices(path))
 
     def open(self, path: Path, record: ExportRecord) -> MlxRunner:
         return MlxRunner(path)

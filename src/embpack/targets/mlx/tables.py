@@ -5,14 +5,18 @@ To learn where a table's rows end up, that is run on a matrix that holds each ro
 """
 
 import copy
-from collections.abc import Callable
+import json
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from embpack.errors import InputError
+from embpack.errors import InputError, refusing
 from embpack.extras import require
 from embpack.formats.packing import from_bytes, pack_bits, unpack_bits
 from embpack.formats.targets import Candidate, Rule, TargetFormats
@@ -22,6 +26,7 @@ from embpack.nn.conversion import is_transposed_linear
 from embpack.nn.swap import packed_tables
 from embpack.tables import PackedTable
 from embpack.targets.base import require_supported
+from embpack.targets.files import Matrix
 
 FORMATS = TargetFormats(
     name="mlx",
@@ -218,3 +223,18 @@ def _whole_rows(numbers: Any, rows: RowNumbers) -> Tensor | None:
         return None
     first, last = (torch.tensor(np.array(numbers[..., end])) for end in (0, -1))
     return first if torch.equal(first, last) and rows.width(first) == numbers.shape[-1] else None
+
+
+def stored_matrices(folder: Path) -> Iterator[Matrix]:
+    """The packed ones of an exported folder. A layer's experts are one."""
+    with (
+        refusing(f"cannot read {folder}", KeyError, SafetensorError),
+        safe_open(folder / "model.safetensors", "np") as file,
+    ):
+        settings = json.loads((folder / "config.json").read_bytes()).get("quantization", {})
+        for name in (name for name, value in settings.items() if isinstance(value, dict)):
+            bits, size = settings[name]["bits"], settings[name]["group_size"]
+            *rows, groups = file.get_slice(f"{name}.scales").get_shape()
+            nbytes = math.prod(rows) * groups * (size * bits // 8 + 4)
+            description = f"{bits} bits, groups of {size}"
+            yield Matrix([name], math.prod(rows), groups * size, nbytes, description)
