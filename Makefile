@@ -87,7 +87,7 @@ families: .venv/.dev
 	rm -f build/families.json
 	$(BIN)/python tests/families/sweep.py --write
 	EMBPACK_EVERY_TARGET=1 $(BIN)/pytest tests/integrations/transformers/test_blocks.py
-	EMBPACK_EVERY_TARGET=1 $(BIN)/pytest tests/targets/test_planted_faults.py
+	EMBPACK_EVERY_TARGET=1 $(BIN)/pytest tests/targets/test_planted_faults.py tests/targets/local
 
 FUZZ_TRIALS ?= 300
 FUZZ_TESTS ?= tests/fuzz tests/kernels/test_against_float.py tests/kernels/test_bad_input.py

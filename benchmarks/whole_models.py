@@ -15,7 +15,6 @@ import re
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -29,8 +28,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import embpack
-from embpack import targets
-from embpack.api.models import make_request
+from embpack.api.models import make_request, sized
 from embpack.evaluation.divergence import Divergence
 from embpack.pipeline.allocate import allocate
 from embpack.pipeline.apply import swap_in
@@ -113,11 +111,7 @@ def methods_for(
         return AutoModelForCausalLM.from_pretrained(name, dtype="auto")
 
     def planned(task: Task, **settings: Any) -> Plan:
-        request = make_request(settings)
-        if target := settings.get("target"):
-            overhead = targets.overhead(task.model, target, tokenizer=tokenizer)
-            request = replace(request, export_overhead=overhead)
-        return plan(task, request)
+        return plan(task, sized(task, make_request(settings)))
 
     @cache
     def measured(*, fast: bool) -> tuple[Task, Measurement]:

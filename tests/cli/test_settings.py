@@ -87,6 +87,7 @@ SHIPS = {
     "task": "fill-mask",
     "portable": True,
     "max_seq_len": 8,
+    "into": "missing.gguf",
     "check": False,
     "report": "page.html",
     "revision": "main",

@@ -52,6 +52,7 @@ class Delivery:
         """While it is still float."""
         folder = targets.exporter_of(self.target).writes_folder(self.path)
         asked = {"task": self.options["task"], "folder": folder, "tokenizer": task.tokenizer}
+        asked["into"] = self.options["into"]
         if refusal := targets.refusal_of(task.model, self.target, check=self.check, **asked):
             raise InputError(refusal)
 
@@ -105,7 +106,7 @@ class Delivery:
 
 @contextmanager
 def keeping_the_fit(
-    task: Task, path: Path, *, saved: Path | None = None, target: str | None = None
+    task: Task, path: Path, *, saved: Path | None = None, delivery: Delivery | None = None
 ) -> Iterator[None]:
     """If writing `path` fails, the quantized model is saved beside it, unless it is `saved`."""
     try:
@@ -113,8 +114,10 @@ def keeping_the_fit(
     except BaseException as error:
         with suppress(Error, OSError):  # the first error is the one to tell
             kept = f"The fit is kept in {(saved := saved or _save_beside(task, path))}"
-            if target:
-                again = ["embpack", "export", saved, "--target", target, "-o", path]
+            if delivery:
+                again = ["embpack", "export", saved, "--target", delivery.target, "-o", path]
+                if into := delivery.options["into"]:
+                    again += ["--into", into, "--all-tensors"]
                 kept += f". To export it: {shlex.join(map(str, again))}"
             note(kept)
             error.add_note(kept)

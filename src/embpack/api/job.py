@@ -108,7 +108,7 @@ class Job:
                 task.save(saving, self._tokenizer)
             own.add(saving.path)
         if delivery:
-            with keeping_the_fit(task, delivery.path, saved=saved, target=delivery.target):
+            with keeping_the_fit(task, delivery.path, saved=saved, delivery=delivery):
                 exported, quality, in_runtime = delivery.export(task, self.reference, limit)
             own.add(delivery.path)
         else:

@@ -78,6 +78,22 @@ def _with_formats(settings: Any) -> Any:
     }
 
 
+def sized(task: Task, request: Request) -> Request:
+    """With what its size needs to know of the model and the export."""
+    if request.size is None:
+        return request
+    model, tokenizer, into = task.model, task.tokenizer, request.into
+    if mix := request.size.mix:
+        nbytes = targets.mix_bytes(model, mix, tokenizer=tokenizer, into=into)
+        request = replace(request, size=Size(nbytes))
+    if (target := request.settings.target) is None:
+        return request
+    if contents := targets.contents(model, target.name, tokenizer=tokenizer, into=into):
+        return replace(request, export_overhead=contents.overhead, contents=contents)
+    overhead = targets.overhead(model, target.name, tokenizer=tokenizer)
+    return replace(request, export_overhead=overhead)
+
+
 @contextmanager
 def _ready(task: Task, request: Request) -> Iterator[Request]:
     """The model with its fused experts apart, and the request with what depends on that."""
@@ -90,13 +106,7 @@ def _ready(task: Task, request: Request) -> Iterator[Request]:
         task.taken_apart(whole=request.is_whole),
         types_kept_on_error(task.model) if request.widens else nullcontext(),
     ):
-        if request.size is not None and (mix := request.size.mix):
-            nbytes = targets.mix_bytes(task.model, mix, tokenizer=task.tokenizer)
-            request = replace(request, size=Size(nbytes))
-        if request.size is not None and (target := request.settings.target):
-            overhead = targets.overhead(task.model, target.name, tokenizer=task.tokenizer)
-            request = replace(request, export_overhead=overhead)
-        yield request
+        yield sized(task, request)
 
 
 @contextmanager

@@ -69,6 +69,7 @@ def ship(
     task: str | None = None,
     portable: bool = False,
     max_seq_len: int | None = None,
+    into: FilePath | None = None,
     check: bool = True,
     report: FilePath | None = None,
     work: FilePath | None = None,
@@ -97,6 +98,8 @@ def ship(
         params: The params.json of a Meta-style checkpoint.
         revision: The branch, tag or commit of a model on the hub.
         task, portable, max_seq_len, check: As for `export`.
+        into: For "gguf": the float model's file, from llama.cpp's converter. The result is a copy
+            with every matrix fitted, for a family that is not written whole.
         report: Also write an HTML page of the figures here.
         work: The folder for finished steps. By default it is in the user's cache, and a model
             that is given loaded keeps nothing there, since its code may change.
@@ -118,10 +121,12 @@ def ship(
         export_path, folder = None, export_path
     if export_path is None and folder is None:
         raise InputError(f"give a path to write, or {option('save')}")
-    options = {"task": task, "portable": portable, "max_seq_len": max_seq_len}
+    into = None if into is None else Path(into)
+    options = {"task": task, "portable": portable, "max_seq_len": max_seq_len, "into": into}
     for name, value in options.items():
         if value is not None and value is not False and export_path is None:
             raise InputError(f"{option(name)} is for an export")
+    options["all_tensors"] = into is not None
     if not check and export_path is None:
         raise InputError(f"{option('check', False)} is for an export")
     if isinstance(counts := settings.get("importance"), str | PathLike):
@@ -134,7 +139,9 @@ def ship(
     is_list, requests = isinstance(size, list | tuple), {}
     for each in cast(Any, size) if is_list else [size]:
         given = settings | {"target": target, "size": each}
-        request = make_request(given, to_ship=True, portable=portable, same_bits=is_unsized)
+        request = make_request(
+            given, to_ship=True, portable=portable, same_bits=is_unsized, into=into
+        )
         requests[str(each)] = replace(request, goal=goal) if request.leaves_size_open else request
     _check_sizes(size if is_list else [size], export_path, folder)
     with prefixed("trim_"):
@@ -143,8 +150,11 @@ def ship(
             Wanted.of(text=trim_text, scripts=trim_scripts, keep=trim_keep) if is_trimmed else None
         )
 
+    if wanted and into:
+        raise InputError(f"{option('into')} keeps that file's vocabulary, which cannot be trimmed")
+
     source = _source(model, tokenizer, params, revision)
-    named = (tokenizer, params, counts, request.calibration, *(wanted.text if wanted else ()))
+    named = (tokenizer, params, into, counts, request.calibration, *(wanted.text if wanted else ()))
     inputs = (source.name, *(name for name in named if isinstance(name, str | PathLike)))
     if isinstance(text := request.calibration, str | PathLike) and not is_media(text):
         check_text(text)

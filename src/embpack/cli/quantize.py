@@ -137,6 +137,10 @@ def quantize(
     max_seq_len: Annotated[
         int | None, _option("N", "The most tokens, for qnn, executorch and circle.")
     ] = None,
+    into: Annotated[
+        Path | None,
+        _option("FLOAT.gguf", "For a family that is not written whole: the converter's file."),
+    ] = None,
     no_check: Annotated[bool, typer.Option("--no-check", help="Do not run the result.")] = False,
     budget: Annotated[
         float | None,

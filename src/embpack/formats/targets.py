@@ -1,10 +1,11 @@
 """How a runtime says which formats it takes. Each target has its own, under `embpack.targets`."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 import torch
+from torch import nn
 
 from embpack.formats import AnyFormat
 from embpack.formats.adaptive import AdaptiveFormat
@@ -51,6 +52,17 @@ class Rule:
             and fmt.scale_dtype in self.scale_dtypes
             and not (self.whole_bytes and fmt.width * fmt.bits % 8)
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    """What a target's file holds of one model, where that is not simply all of its weights."""
+
+    overhead: int  # at most, the bytes of all but `matrices`
+    matrices: Mapping[nn.Module, int]  # those that may be packed, with their bytes as floats
+    narrowed: Mapping[nn.Module, tuple[Candidate, ...]]  # the only formats that these may take
+    weights: int
+    has_tied_twice: bool
 
 
 def _own_bytes(fmt: AnyFormat, rows: int, role: Role) -> int:

@@ -94,7 +94,10 @@ def make_budget(
         with naming(weight.name):
             choices[weight.name] = _choices(weight, request, is_encoder=is_encoder)
     floats = _float_tensors(task.model, weights)
-    if target := _exported_to(request):
+    if contents := request.contents:
+        packed = {module for weight in weights for module in weight.modules}
+        rest = contents.overhead + sum(n for m, n in contents.matrices.items() if m not in packed)
+    elif target := _exported_to(request):
         rest = (request.export_overhead or 0) + _exported_bytes(floats, target)
     else:
         rest = _range_bytes(task.model, activations) + sum(
@@ -103,7 +106,7 @@ def make_budget(
         )
         most = rest + sum(max(each.sizes) for each in choices.values())
         rest += _header_bytes(floats, {w: choices[w.name].longest for w in weights}, most)
-    parameters = sum(parameter.numel() for parameter in task.model.parameters())
+    parameters = contents.weights if contents else sum(p.numel() for p in task.model.parameters())
     limit = (request.size or Size()).in_bytes(parameters, model_bytes(task.model))
     if limit is None:
         limit = rest + sum(_usual_bytes(w, choices[w.name], is_encoder, request) for w in weights)
@@ -129,7 +132,8 @@ def _file_bytes(weight: PlannedWeight, fmt: AnyFormat, request: Request) -> int:
         return fmt.bytes_for(rows)
     # An encoder and a decoder are a graph each, and both hold a table that they share.
     is_shared = sum(module_kind(module) != "linear" for module in weight.modules) > 1
-    is_shared |= request.portable and weight.role == "tied"
+    is_twice = request.portable or bool(request.contents and request.contents.has_tied_twice)
+    is_shared |= is_twice and weight.role == "tied"
     beside = target.table_bytes(fmt, rows, "lookup") if is_shared else 0
     return target.table_bytes(fmt, rows, weight.role) + beside
 

@@ -81,8 +81,9 @@ def measure(
 def sampling_for(task: Task, plan: Plan) -> Sampling:
     """What the layers are measured and fitted on, the user's data included."""
     request, widths = plan.request, [w.shape[1] for w in plan.weights if w.is_multiplied]
+    own: Any = {"seed": request.settings.seed, "text_only": request.contents is not None}
     if request.fast:
-        return replace(FOR_FAST, seed=request.settings.seed)
+        return replace(FOR_FAST, **own)
     tokens = max(_TOKENS_A_COLUMN * median_low(widths or [0]), _LEAST_TOKENS)
     count = min(tokens // FOR_LAYERS.length, FOR_LAYERS.count)
     if any(spec.is_static for each in plan.activations.values() for spec in each.values()):
@@ -91,7 +92,7 @@ def sampling_for(task: Task, plan: Plan) -> Sampling:
         count = max(2, request.fit_tokens // FOR_LAYERS.length)
     elif has_experts(task.model):
         count = FOR_LAYERS.count
-    return replace(FOR_LAYERS, count=count, seed=request.settings.seed)
+    return replace(FOR_LAYERS, count=count, **own)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -79,6 +79,8 @@ def plan(task: Task, request: Request) -> Plan:
     skipped, kept_for_behaviour = [], False
     for shared, wish in selection.wishes.items():
         reason = wish if isinstance(wish, str) else weights.obstacle(shared)
+        if request.contents and request.contents.matrices.keys().isdisjoint(shared.modules):
+            reason = "the export leaves it out, or has it only as floats"
         if reason is None and request.recipe is None:  # a recipe's wrappers vouch for their modules
             reason = weights.forward_obstacle(shared)
             kept_for_behaviour |= reason is not None
@@ -175,6 +177,10 @@ def _planned(
     is_pinned = asked.get("bits") or asked.get("budget") or asked.get("group_size") == "tensor"
     if request.size is not None and not is_pinned:
         candidates = _candidates(settings, role, width, asked, request) or [settings]
+    if only := request.contents and request.contents.narrowed.get(shared.modules[0]):
+        layouts: Any = [{"bits": c.bits, "group_size": c.group_size, "grid": c.grid} for c in only]
+        candidates = [replace(settings, **_NOT_ADAPTIVE | layout) for layout in layouts]
+        candidates = [each for each in candidates if each.bits == asked.get("bits")] or candidates
     weight = PlannedWeight(
         name=shared.name,
         names=shared.names,

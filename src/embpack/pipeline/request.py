@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from embpack.errors import InputError, InputTypeError, option, refusing
 from embpack.formats.packed import check_count
-from embpack.formats.targets import TargetFormats
+from embpack.formats.targets import Contents, TargetFormats
 from embpack.pipeline.recipes import FLOAT, Recipe, Spec
 from embpack.quantizers import Settings
 from embpack.sizes import Size
@@ -96,6 +97,8 @@ class Request:
     takes_ids: bool = False  # so its callers' inputs do not depend on its float type
     portable: bool = False  # such an ONNX export holds a tied table twice
     export_overhead: int | None = None  # the bytes beside the weights, if a size bounds an export
+    contents: Contents | None = None  # what that export holds, if not all of the model
+    into: Path | None = None  # the file that it is to be a copy of
     recipe_context: RecipeContext | None = None
 
     def __post_init__(self) -> None:

@@ -5,6 +5,7 @@ from embpack.targets.checks import Check
 from embpack.targets.export import (
     Exported,
     check_options,
+    contents,
     export_destination,
     mix_bytes,
     overhead,
@@ -26,6 +27,7 @@ __all__ = [
     "Exported",
     "check_options",
     "command_of",
+    "contents",
     "export_destination",
     "exporter_of",
     "formats_of",

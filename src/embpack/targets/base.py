@@ -10,7 +10,7 @@ from torch import nn
 
 from embpack.errors import InputError, MissingExtraError, first_line, options
 from embpack.formats import AdaptiveFormat
-from embpack.formats.targets import TargetFormats
+from embpack.formats.targets import Contents, TargetFormats
 from embpack.nn import module_kind
 from embpack.quantizers.settings import Settings
 from embpack.sources.opening import Origin
@@ -129,6 +129,10 @@ class Target:
         )
         constants = sum(x.nbytes for module in others for x in module.buffers(recurse=False))
         return (layers + 8) * self.bytes_per_layer + constants
+
+    def contents(self, job: ExportJob) -> Contents | None:
+        """In place of `overhead`, for a file that leaves weights out or limits their formats."""
+        return None
 
     # Writing
 

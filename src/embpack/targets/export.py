@@ -10,6 +10,7 @@ from torch import nn
 from embpack import progress, storage
 from embpack.errors import InputError, InputTypeError, PathTakenError, option
 from embpack.formats.packed import check_count
+from embpack.formats.targets import Contents
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.kernels import use_activations
 from embpack.nn.swap import packed_tables
@@ -147,6 +148,7 @@ def refusal_of(
     folder: bool = False,
     tokenizer: Any = None,
     check: bool = False,
+    into: Path | None = None,
 ) -> str | None:
     """Why the target cannot carry this model without example inputs; None if it can.
 
@@ -155,7 +157,9 @@ def refusal_of(
     exporter = exporter_of(target)
     folder = folder or not exporter.suffix
     try:
-        planned_job(model, exporter, task=task, folder=folder, tokenizer=tokenizer, check=check)
+        planned_job(
+            model, exporter, task=task, folder=folder, tokenizer=tokenizer, check=check, into=into
+        )
     except InputError as error:
         return str(error)
     return None
@@ -180,12 +184,15 @@ def targets_for(model: nn.Module, tokenizer: Any = None) -> list[str]:
     ]
 
 
-def _sizing_job(model: nn.Module, target: Target, tokenizer: Any) -> ExportJob:
+def _sizing_job(
+    model: nn.Module, target: Target, tokenizer: Any, into: Path | None = None
+) -> ExportJob:
     model = uncompiled(model)
     try:
-        return planned_job(model, target, folder=not target.suffix, tokenizer=tokenizer)
+        job = planned_job(model, target, folder=not target.suffix, tokenizer=tokenizer)
     except InputError:  # it may come with example inputs
-        return ExportJob(model=model, packed=model, tokenizer=tokenizer)
+        job = ExportJob(model=model, packed=model, tokenizer=tokenizer)
+    return replace(job, into=into)
 
 
 def overhead(model: nn.Module, target: str, *, tokenizer: Any = None) -> int | None:
@@ -195,10 +202,22 @@ def overhead(model: nn.Module, target: str, *, tokenizer: Any = None) -> int | N
     return (exporter := exporter_of(target)).overhead(_sizing_job(model, exporter, tokenizer))
 
 
-def mix_bytes(model: nn.Module, mix: str, *, tokenizer: Any = None) -> int:
+def contents(
+    model: nn.Module, target: str, *, tokenizer: Any = None, into: Path | None = None
+) -> Contents | None:
+    """What the export will hold of a float model, if the target says."""
+    for exporter in exporters():
+        if exporter.name == target and type(exporter).contents is not Target.contents:
+            return exporter.contents(_sizing_job(model, exporter, tokenizer, into))
+    return None
+
+
+def mix_bytes(
+    model: nn.Module, mix: str, *, tokenizer: Any = None, into: Path | None = None
+) -> int:
     """Of the file that llama-quantize would make of this model."""
     gguf: Any = exporter_of("gguf")
-    return gguf.mix_bytes(_sizing_job(model, gguf, tokenizer), mix)
+    return gguf.mix_bytes(_sizing_job(model, gguf, tokenizer, into), mix)
 
 
 def _module_job(model: nn.Module, inputs: Any, names: list[str] | None = None) -> ExportJob:

@@ -48,6 +48,7 @@ class Sampling:
     length: int
     seed: int = 0
     chat_share: float = 1 / 16
+    text_only: bool = False  # the export has no media encoders
 
     def generator(self) -> torch.Generator:
         return torch.Generator().manual_seed(self.seed)

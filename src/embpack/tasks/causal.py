@@ -288,7 +288,8 @@ class CausalModel(TransformersTask):
         return predicts_tokens(model) and model.can_generate()
 
     def sample_batch(self, sampling: Sampling) -> dict[str, Tensor]:
-        return {"input_ids": sample_ids(self.core, self.tokenizer, **vars(sampling))}
+        options = {key: value for key, value in vars(sampling).items() if key != "text_only"}
+        return {"input_ids": sample_ids(self.core, self.tokenizer, **options)}
 
     def runner(self, *, mode: str = "hybrid", max_seq_len: int | None = None) -> Runner:
         return CausalRunner(self.model, mode=mode, max_seq_len=max_seq_len)

@@ -246,6 +246,8 @@ class VisionLanguage(WithMedia, CausalModel):
 
     def sample(self, sampling: Sampling) -> list[Call]:
         calls = super().sample(sampling)
+        if sampling.text_only:
+            return calls
         try:
             return calls + self.media_calls(self.made_up(sampling, _TEXTS_AN_IMAGE), sampling)
         except InputError as error:

@@ -83,6 +83,40 @@ def test_a_size_leaves_room_for_the_converters_metadata(tmp_path, tiny, tokenize
         into(model, source, all_tensors=True, size_limit=80_000)
 
 
+def converted_mixture(path, model, tokenizer):
+    """An OLMoE, whose file has a gate apart from its up projection, and float16 matrices."""
+    names, named = gguf.get_tensor_name_map(gguf.MODEL_ARCH.OLMOE, 2), {}
+    for name, value in model.named_parameters():
+        value = value.half() if value.dim() > 1 and ".gate." not in name else value
+        parts = {name: value}
+        if "gate_up" in name:
+            halves = zip(("gate", "up"), value.chunk(2, 1), strict=True)
+            parts = {name.replace("gate_up", part): half for part, half in halves}
+        for own, part in parts.items():
+            named[names.get_name(own.removesuffix(".weight")) + ".weight"] = part
+    keys = {"context_length": 256, "embedding_length": 64, "block_count": 2, "head_count": 4}
+    keys |= {"feed_forward_length": 96, "layer_norm_rms_eps": 1e-5, "file_type": 1}
+    keys |= {"expert_count": 4, "expert_used_count": 2}
+    return write(path, "olmoe", named, **keys | vocabulary_keys(tokenizer, model))
+
+
+def test_one_command_fits_a_mixture_into_its_float_file(tmp_path, tiny, tokenizers, llama_cpp):
+    shape, tokenizer = {"num_experts": 4, "num_experts_per_tok": 2}, tokenizers["bytes"]
+    model, other = (tiny("olmoe", num_key_value_heads=4, **shape) for _ in range(2))
+    source, path = converted_mixture(tmp_path / "f.gguf", model, tokenizer), tmp_path / "m.gguf"
+    options = {"into": source, "size": "200kB", "fast": True, "tokenizer": tokenizer, "max_kl": 20}
+    with pytest.raises(ValueError, match="not a file of this model"):
+        embpack.ship(other, path, dry_run=True, **options)
+    shipped = embpack.ship(model, path, skip="*.0.self_attn.q_proj", **options)
+    assert 0.99 * 200_000 < path.stat().st_size <= 200_000
+    assert {check.status for check in shipped.exported.checks} == {"passed"}
+    stored, expert = tensors(path), shipped.model.model.layers[1].mlp.experts.gate_up_proj[3]
+    assert torch.equal(
+        values(stored["blk.1.ffn_up_exps.weight"])[3], expert.table.dequantize()[96:]
+    )
+    assert stored["blk.0.attn_q.weight"].tensor_type.name == "F16"
+
+
 @pytest.mark.parametrize("kind", ["F16", "Q8_0"])
 def test_a_merged_adapter_needs_its_own_file(tmp_path, tiny, tokenizers, llama_cpp, kind):
     model, source = tiny("gpt2"), tmp_path / "base.gguf"

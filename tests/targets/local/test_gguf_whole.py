@@ -152,7 +152,7 @@ def test_a_sentence_model_keeps_its_pooling(tmp_path, tiny, tokenizers, family, 
     assert "Pooling, Normalize, Dense" in refusal_of(model, "gguf")
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "qwen2", "tekken", "gpt-4o"])
+@pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o"])
 def test_each_named_way_to_split_text_gives_the_same_ids(tmp_path, tiny, tokenizers, name):
     from embpack.targets.gguf.vocabulary import _SPLITTERS
 
@@ -255,7 +255,7 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused_by_name(tiny, tokeniz
         (tiny("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), usual, "dynamic"),
         (tiny("smollm3", no_rope_layer_interval=2), usual, "every fourth layer"),
         (tiny("gemma3_text", **GEMMA | {"query_pre_attn_scalar": 9}), usual, "query_pre_attn"),
-        (tiny("gpt_neox"), usual, "GPTNeoXForCausalLM.*into=.*all_tensors"),
+        (tiny("gpt_neox"), usual, "GPTNeoXForCausalLM.*into="),
         (tiny("gpt2", scale_attn_by_inverse_layer_idx=True), usual, "scale of attention"),
         (tiny("bert"), cased, "drops case"),
     ]:

@@ -3,6 +3,7 @@
 import shlex
 from contextlib import closing, suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,8 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from embpack.errors import InputError, MissingExtraError
+from embpack.formats.targets import Contents
 from embpack.integrations.sentence_transformers import is_sentence_transformer
+from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn import QuantizedModule, module_kind
+from embpack.nn.swap import packed_tables
 from embpack.quantizers.observers import round_blocks
 from embpack.sources.opening import Origin, open_tokenizer
 from embpack.targets.base import ExportJob, Runnable, Target
@@ -29,7 +33,6 @@ from embpack.targets.checks import (
 from embpack.targets.files import ExportRecord, Matrix
 from embpack.targets.gguf.blocks import FORMATS
 from embpack.targets.gguf.into import FileMatcher, read_file, write_copy
-from embpack.targets.gguf.mixes import bytes_in, mix_types
 from embpack.targets.gguf.ollama import write_modelfile
 from embpack.targets.gguf.publishing import stored_matrices
 from embpack.targets.gguf.runtime import (
@@ -37,14 +40,17 @@ from embpack.targets.gguf.runtime import (
     LlamaCpp,
     LlamaCppEncoder,
     LlamaCppError,
+    LlamaCppReranker,
     LlamaCppRunner,
     require_architecture,
 )
+from embpack.targets.gguf.sizing import contents_of, header_bytes, mix_bytes
 from embpack.targets.gguf.tables import Weight, stored_sample
 from embpack.targets.gguf.tokenizing import token_check
-from embpack.targets.gguf.whole import metadata, metadata_bytes, network_of, weights_of, write_whole
+from embpack.targets.gguf.whole import metadata, ranks, weights_of, write_whole
 from embpack.tasks.causal import Generation, centred
 from embpack.tasks.encoder import TextEncoding, Vectors
+from embpack.tasks.heads import Scores
 from embpack.tasks.interface import TRIAL_TEXTS, TRIAL_TOKENS, Comparison
 from embpack.tasks.sentence import default_prompt
 
@@ -88,8 +94,25 @@ def _vectors_trial(job: ExportJob, file: LlamaCpp) -> Comparison:
     return Comparison(f"vectors of {len(texts)} texts", expected, found)
 
 
+def _scores_trial(job: ExportJob, file: LlamaCpp) -> Comparison:
+    """From the texts on, joined as llama-server joins them."""
+    room = max(min(job.interface.task.token_limit, file.tokens) // 2 - 3, 1)
+    pairs = list(product([text[:room] for text in TRIAL_TEXTS], repeat=2))
+
+    def expected(model: Any) -> list[Tensor]:
+        network = outermost_models(model)[0]
+        inputs = (job.tokenizer(*pair, return_tensors="pt")["input_ids"] for pair in pairs)
+        return [torch.cat([network(input_ids=ids).logits for ids in inputs])]
+
+    def found(runner: Any) -> list[Tensor]:
+        return [torch.stack([runner.file.score(*pair) for pair in pairs])]
+
+    return Comparison(f"scores of {len(pairs)} pairs", expected, found)
+
+
 def _trial(job: ExportJob, file: LlamaCpp) -> Comparison:
-    return (_logits_trial if job.is_causal else _vectors_trial)(job, file)
+    trial = _logits_trial if job.is_causal else _scores_trial if file.ranks else _vectors_trial
+    return trial(job, file)
 
 
 def _other_ids(job: ExportJob, path: Path) -> str:
@@ -104,31 +127,31 @@ class Gguf(Target):
     formats = FORMATS
     runtime = RUNTIME
     suffix = ".gguf"
-    carries = (Generation, Vectors)
+    carries = (Generation, Vectors, Scores)
     options = ("into", "all_tensors")
     recorded = False  # the file holds its tokenizer, and says what it computes
     takes_examples = False
 
     def refusal(self, job: ExportJob) -> str | None:
         try:
-            architecture = metadata(job)[0].architecture if job.into is None else None
-            if architecture and job.check:
-                require_architecture(architecture)
+            if job.into is None:
+                architecture = metadata(job)[0].architecture
+                if job.check:
+                    require_architecture(architecture)
+            elif not packed_tables(job.packed):  # before the fit; after it, `write` tells
+                FileMatcher(job.packed, read_file(job.into), job.into).require_same_model()
         except InputError as error:
             return str(error)
         return None
 
     def overhead(self, job: ExportJob) -> int:
-        return metadata_bytes(job)
+        return header_bytes(job)
+
+    def contents(self, job: ExportJob) -> Contents:
+        return contents_of(job)
 
     def mix_bytes(self, job: ExportJob, mix: str) -> int:
-        config = network_of(job).config.get_text_config()
-        heads = config.num_attention_heads
-        shapes = {name: weight.shape for name, weight in weights_of(job).items()}
-        groups = heads // getattr(config, "num_key_value_heads", heads)
-        types = mix_types(mix, shapes, blocks=config.num_hidden_layers, groups=groups, experts=0)
-        sizes = (bytes_in(types.get(name, "F32"), shape) for name, shape in shapes.items())
-        return metadata_bytes(job) + sum(sizes)
+        return mix_bytes(job, mix)
 
     def write(self, job: ExportJob, path: Path) -> dict[str, Any]:
         if job.into is None:
@@ -151,7 +174,9 @@ class Gguf(Target):
         return list(stored_matrices(read_file(path)))
 
     def loading_lines(self, job: ExportJob, path: Path) -> list[str]:
-        if isinstance(job.interface, TextEncoding):
+        if ranks(job):
+            command = ["llama-server", "-m", str(path), "--reranking"]
+        elif isinstance(job.interface, TextEncoding):
             norm = [] if normalizes(job.packed) else ["--embd-normalize", "-1"]
             command = ["llama-embedding", "-m", str(path), *norm, "-p", "A sentence"]
         elif getattr(job.tokenizer, "chat_template", None):
@@ -160,8 +185,10 @@ class Gguf(Target):
             command = ["llama-completion", "-m", str(path), "-p", "Once upon a time", "-n", "40"]
         return [shlex.join(command)]
 
-    def open(self, path: Path, record: ExportRecord) -> LlamaCppRunner | LlamaCppEncoder:
+    def open(self, path: Path, record: ExportRecord) -> Any:
         file = LlamaCpp(path, record.details["max_seq_len"])
+        if file.ranks:
+            return LlamaCppReranker(file)
         return LlamaCppEncoder(file) if file.pools else LlamaCppRunner(file)
 
     def load(self, path: Path, tokenizer: Any) -> Runnable:

@@ -54,7 +54,7 @@ FORMATS = TargetFormats(
     input_block=_input_block,
     usual_bits=5.35,
     packs_positions=True,
-    halves=(torch.float16, torch.bfloat16),
+    stacks_experts=True,
 )
 
 _CHUNK_VALUES = 1 << 22
@@ -163,12 +163,3 @@ def encode_table(name: str, table: Table) -> Encoded:
     chunks = table.data.split(_CHUNK_VALUES // fmt.width)
     encode = _encode_vectors if fmt.codebook else _encode_rows
     return Encoded(torch.cat([encode(PackedTable(c, fmt), kind) for c in chunks]), kind)
-
-
-def encode_floats(values: Tensor, *, full: bool = False) -> Encoded:
-    """A matrix takes 16 bits where they hold it exactly. llama.cpp wants vectors in float32."""
-    if values.dim() == 2 and not full:
-        for dtype, name in ((torch.float16, "F16"), (torch.bfloat16, "BF16")):
-            if torch.equal(values.to(dtype).float(), values):
-                return Encoded(as_bytes(values.to(dtype)), name)
-    return Encoded(as_bytes(values.float()), "F32")

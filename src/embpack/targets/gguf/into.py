@@ -18,14 +18,14 @@ from embpack.errors import InputError, MissingFileError, option
 from embpack.extras import require
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn import QuantizedEmbedding, QuantizedModule, module_kind
+from embpack.targets.gguf.families import head_width
+from embpack.targets.gguf.layout import by_gguf_name, paired_halves
 from embpack.targets.gguf.tables import (
     HEAD,
     TABLE,
     Weight,
     are_tied,
-    by_gguf_name,
     own_weights,
-    paired_halves,
     stored_sample,
 )
 from embpack.targets.gguf.whole import file_type
@@ -97,8 +97,24 @@ class FileMatcher:
             if all(isinstance(consumer, QuantizedModule) for consumer in fold.consumers)
         ]
         self._folded = {end for fold in self._folds for end in (fold.producer, *fold.consumers)}
-        blocks = getattr(self._config, "num_hidden_layers", 0)
-        self._named = by_gguf_name(self._model, self._architecture, blocks)
+        named = by_gguf_name(self._model, self._config, self._architecture, self._stored)
+        self._named = [pair for pair in named if "pooler." not in pair[1].name]  # no file has it
+
+    def replaceable(self) -> dict[str, Weight]:
+        """The matrices of a float model that `replacements` will place, once they are fitted."""
+        self.require_same_model()
+        placed: dict[str, Weight] = {}
+        refused: set[nn.Module] = set()
+        for name, weight in self._named:
+            if weight.is_matrix and name is not None and name in self._stored:
+                try:
+                    placed[name] = self._place(name, weight, {})
+                except InputError:
+                    if name == TABLE:
+                        raise
+            if weight.is_matrix and name not in placed:
+                refused.update(weight.modules)
+        return {name: weight for name, weight in placed.items() if weight.module not in refused}
 
     def replacements(self, *, all_tensors: bool) -> dict[str, Weight]:
         """The weights for the file, as it arranges them. Raises unless it is this model's."""
@@ -112,7 +128,7 @@ class FileMatcher:
                 "the model's token table is not quantized; quantize it with "
                 + option("target", "gguf")
             )
-        self._require_same_model()
+        self.require_same_model()
         placed: dict[str, Weight] = {}
         for name, weight in chosen:
             if name is None or name not in self._stored:
@@ -155,13 +171,12 @@ class FileMatcher:
         if 0 < len(own) - rows <= 2 + len(own) // 100:  # spare tokens, or RoBERTa's first positions
             yield from (own[:rows], own[-rows:])
         if len(own) == rows:
-            yield None
+            yield weight.order
         heads = getattr(self._config, "num_attention_heads", None)
         if len(own) != rows or not isinstance(heads, int) or not heads:
             return
-        width = getattr(self._config, "head_dim", None) or self._config.hidden_size // heads
-        if width % 2 == 0 and rows % width == 0:
-            yield paired_halves(rows, width)
+        if (width := head_width(self._config)) % 2 == 0 and rows % width == 0:
+            yield own[paired_halves(rows, width)]
         groups = (rows // width - heads) // 2
         if groups > 0 and heads % groups == 0 and rows == (heads + 2 * groups) * width:
             # Queries, keys and values in one matrix, which the model keeps head by head.
@@ -171,14 +186,14 @@ class FileMatcher:
     def _nearest(self, name: str, weight: Weight) -> tuple[float, Weight | None]:
         """The order of rows that agrees best with the file's matrix; None if no shape does."""
         shape = self._shape(name)
-        if len(shape) != 2 or shape[1] != weight.shape[1]:
+        if len(shape) < 2 or [*shape[:-2], shape[-1]] != [*weight.shape[:-2], weight.shape[-1]]:
             return 0.0, None
         places, theirs = stored_sample(self._stored[name])
-        options = (replace(weight, order=order) for order in self._orders(weight, shape[0]))
+        options = (replace(weight, order=order) for order in self._orders(weight, shape[-2]))
         scored = ((_agreement(option.values(places), theirs), option) for option in options)
         return max(scored, key=lambda pair: pair[0], default=(0.0, None))
 
-    def _require_same_model(self) -> None:
+    def require_same_model(self) -> None:
         """Norms are stored exactly, so they tell even a fine-tuned model from its base.
 
         Most of them must agree, not all: the converter may rewrite some.
@@ -187,7 +202,7 @@ class FileMatcher:
         for name, weight in self._named:
             if name is None or name not in self._stored:
                 continue
-            if len(weight.shape) == 2 and not weight.is_packed:
+            if weight.is_matrix and not weight.is_packed and name.endswith("weight"):
                 agreement, nearest = self._nearest(name, weight)
                 matrices[name] = agreement >= _LEAST_AGREEMENT
                 if nearest and matrices[name] and self._is_tuned(name, nearest):
@@ -195,7 +210,9 @@ class FileMatcher:
             elif name.endswith("norm.weight") and weight.module not in self._folded:
                 theirs = stored_sample(self._stored[name])[1]
                 same_shape = list(theirs.shape) == weight.shape
-                norms[name] = same_shape and _is_same_norm(weight.values(), theirs)
+                norms[name] = same_shape and _is_same_norm(
+                    replace(weight, shift=0).values(), theirs
+                )
         for agrees in (norms, matrices):
             if 2 * sum(agrees.values()) < len(agrees):
                 raise self._other_model(next(name for name, same in agrees.items() if not same))
@@ -214,7 +231,7 @@ class FileMatcher:
         )
 
     def _place(self, name: str, weight: Weight, placed: dict[str, Weight]) -> Weight:
-        if len(weight.shape) == 1:  # a folded norm, or a bias that follows its matrix
+        if not weight.is_matrix:  # a folded norm, or a bias that follows its matrix
             matrix = placed.get(name.replace(".bias", ".weight"))
             offsets = (fold.offset for fold in self._folds if fold.producer is weight.module)
             shift = next(offsets) if name.endswith(".weight") else 0.0  # the converter adds it
@@ -255,20 +272,21 @@ def _pad(file: BinaryIO, alignment: int) -> None:
 def write_copy(reader: Any, weights: dict[str, Weight], path: Path, *, relabel: bool) -> None:
     """With `relabel`, the file's label for its usual type becomes that of the new tensors."""
     types = require("gguf", "gguf").GGMLQuantizationType
-    new = {name: weight.encoded(name) for name, weight in weights.items()}
-    contents = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
-    contents |= {name: (data.numpy(), types[kind]) for name, (data, kind) in new.items()}
+    new = {name: weight.outline(name) for name, weight in weights.items()}
     alignment, offset = int(reader.alignment), 0
     with path.open("wb") as file:
         file.write(reader.data[: reader.tensors[0].field.offset])
         for tensor in reader.tensors:
-            data, kind = contents[tensor.name]
+            ours = new.get(tensor.name)
+            nbytes = ours.data.numel() if ours else int(tensor.n_bytes)
             # A tensor's record is its name and shape, then its type and its place in the data.
             file.writelines(part.tobytes() for part in tensor.field.parts[:-2])
-            file.write(struct.pack("<IQ", kind, offset))
-            offset += data.nbytes + -data.nbytes % alignment
+            file.write(struct.pack("<IQ", types[ours.type] if ours else tensor.tensor_type, offset))
+            offset += nbytes + -nbytes % alignment
         _pad(file, alignment)
-        for data, _ in contents.values():
+        for tensor in reader.tensors:  # one at a time in memory
+            ours = new.get(tensor.name)
+            data = weights[tensor.name].encoded(ours.type).numpy() if ours else tensor.data
             file.write(data.reshape(-1).view(np.uint8))
             _pad(file, alignment)
         if relabel and (label := reader.fields.get("general.file_type")):

@@ -1,4 +1,4 @@
-"""The bytes of llama-quantize's usual mixes, such as Q4_K_M, given an importance matrix."""
+"""The types in llama-quantize's usual mixes, such as Q4_K_M, given an importance matrix."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from embpack.extras import require
+from embpack.targets.gguf.tables import type_block
 
 
 class _Place(NamedTuple):
@@ -80,17 +80,14 @@ _KEPT = re.compile(
 
 
 def _type_of(mix: str, role: str, at: _Place, width: int) -> str:
-    sizes = {
-        kind.name: size for kind, (size, _) in require("gguf", "gguf").GGML_QUANT_SIZES.items()
-    }
     kind, *rules = _MIXES[mix].split()
     for rule in ("head:Q6_K", *rules):
         whose, other, *conditions = rule.split(":")
         if whose == role and all(_WHEN[condition](at) for condition in conditions):
             kind = other
-    if width % sizes[kind]:
+    if width % type_block(kind)[0]:
         kind = "Q8_0" if role == "head" else _NARROW.get(kind, "IQ4_NL")
-    return "F16" if width % sizes[kind] else kind
+    return "F16" if width % type_block(kind)[0] else kind
 
 
 def mix_types(
@@ -116,9 +113,3 @@ def mix_types(
             types[name] = "Q5_K"  # its rule for a model of 70 billion weights
         seen[role] += 1
     return types
-
-
-def bytes_in(kind: str, shape: Sequence[int]) -> int:
-    gguf = require("gguf", "gguf")
-    values, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    return math.prod(shape) // values * nbytes

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from embpack.errors import InputError, MissingExtraError, option
-from embpack.tasks.runners import PREFILL_BLOCK, CachedRunner
+from embpack.tasks.runners import PREFILL_BLOCK, Answer, CachedRunner
 
 RUNTIME = "llama.cpp"
 SOURCE_KEY = "general.source.huggingface.repository"
@@ -89,6 +89,7 @@ class LlamaCpp:
         self.rows: int = found["rows"]
         self.tokens: int = found["tokens"]
         self.pools: bool = found["pools"]  # whether the file is for vectors
+        self.ranks: bool = found["ranks"]  # whether those are a reranker's scores
         self.ends: list[int] = found["ends"]
         self.source: str | None = found["value"] or None
 
@@ -122,6 +123,9 @@ class LlamaCpp:
         """Pooled as the file says, and not normalized. A long text keeps its last token."""
         ids = self.tokenize(text)
         return self._floats("vector", ids[:-1][: most - 1] + ids[-1:])
+
+    def score(self, query: str, document: str) -> Tensor:
+        return self._floats("score", query, document)
 
 
 @cache
@@ -167,3 +171,13 @@ class LlamaCppEncoder:
 
     def embed(self, texts: Sequence[str]) -> Tensor:
         return torch.stack([self.file.vector(text, self.max_seq_len) for text in texts])
+
+
+class LlamaCppReranker:
+    finds, takes_pairs = "labels", True
+
+    def __init__(self, file: LlamaCpp):
+        self.file = file
+
+    def answer(self, text: str, second: str | None = None) -> Answer:
+        return Answer(self.file.score(text, second or "")[None], frozenset())

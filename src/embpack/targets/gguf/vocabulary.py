@@ -18,6 +18,9 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _WORDS = rf"{_SHORT_FORMS}|{_LEAD}\p{{L}}+|"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+@|{_LEAD}{_UPPER}+{_LOWER}*@|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_WITH_MARKS = (
+    _WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+") + r"\p{N}" + _REST.replace(r"\p{L}", r"\p{L}\p{M}")
+)
 _REST_WITH_SLASH = _REST.replace(r"[\r\n]*", r"[\r\n/]*")
 # llama.cpp does not read a text-splitting rule from the file, only the name of one that it knows.
 _SPLITTERS = {
@@ -25,6 +28,7 @@ _SPLITTERS = {
     ("Digits", "ByteLevel"): "smollm",
     (_WORDS + r"\p{N}{1,3}" + _REST,): "llama-bpe",
     (_WORDS + r"\p{N}" + _REST,): "qwen2",
+    (_WITH_MARKS,): "qwen35",
     (_CASED_WORDS.replace("@", "") + r"\p{N}" + _REST_WITH_SLASH,): "tekken",
     (_CASED_WORDS.replace("@", f"{_SHORT_FORMS}?") + r"\p{N}{1,3}" + _REST_WITH_SLASH,): "gpt-4o",
 }
@@ -39,13 +43,18 @@ _KNOWN_ENDS = (
     "<|eot_id|>",
     "<|eom_id|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<|return|>",
+    "<|call|>",
 )
+# Gemma 4's marks of thoughts and tool calls, which llama.cpp must print to parse them.
+_PRINTED = re.compile(r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_\w+)\|>')
 
 
 def refuse_writing_whole(problem: str) -> NoReturn:
     raise InputError(
-        f"{problem}: convert the float model with llama.cpp's own converter, then export with "
-        f"{option('into', 'EXISTING.gguf')} and {option('all_tensors', True)}"
+        f"{problem}: convert the float model with llama.cpp's own converter, and give that file as "
+        + option("into", "FLOAT.gguf")
     )
 
 
@@ -146,7 +155,8 @@ def _tokens_and_types(spec: Spec, unknown: int | None, rows: int) -> tuple[list[
     for added in spec["added_tokens"]:
         text = added["content"]
         # llama.cpp would print a user-defined token's marks, not the spaces that they stand for.
-        kind = _CONTROL if added["special"] else _NORMAL if SPACE in text else _USER_DEFINED
+        is_hidden = added["special"] and not _PRINTED.fullmatch(text)
+        kind = _CONTROL if is_hidden else _NORMAL if SPACE in text else _USER_DEFINED
         is_unknown = added["id"] == unknown and (has_bytes or spec["model"]["type"] != "BPE")
         entries[added["id"]] = text, _UNKNOWN if is_unknown else kind
     # Some tokenizers add a token, such as Gemma's for an image, that the model has no row for.
@@ -192,6 +202,21 @@ def _special_keys(tokenizer: Any, network: Any, tokens: list[str]) -> Keys:
     for key in ("unk_token_id", "pad_token_id"):
         keys[key] = next(iter(_with_rows(network, getattr(tokenizer, key))), None)
     return keys | dict(zip(_END_KEYS, ends, strict=False))
+
+
+def pair_keys(tokenizer: Any, config: Any) -> Keys:
+    """llama-server ends a query and a document as it does a text, and may put a token between."""
+    types = tokenizer("a", "a").get("token_type_ids", ())
+    if any(types) and getattr(config, "type_vocab_size", 1) > 1:
+        raise InputError(
+            "this reranker tells a document from its query by token types, and llama.cpp has one "
+            "for both, so it would rank otherwise; target onnx carries that"
+        )
+    alone = tokenizer.encode("a")
+    pair, second = tokenizer.encode("a", "a"), alone[1:]
+    if len(alone) < 3 or pair not in (alone + second, [*alone, alone[-1], *second]):
+        raise InputError("llama-server would join a query and a document otherwise than the model")
+    return {"add_sep_token": pair != alone + second, "sep_token_id": alone[-1]}
 
 
 def vocabulary_keys(tokenizer: Any, network: Any) -> Keys:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +12,33 @@ from torch import nn
 
 from embpack.errors import InputError
 from embpack.extras import require
+from embpack.formats.packed import BLOCK, Coding, Format
 from embpack.integrations.sentence_transformers import is_sentence_transformer
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.sources.opening import source_of
+from embpack.tables import PackedTable
 from embpack.targets.base import ExportJob
 from embpack.targets.gguf.blocks import Encoded
 from embpack.targets.gguf.families import (
-    FAMILIES,
-    FAMILY_NAMES,
     Family,
     Keys,
+    family_of,
     head_width,
     rotation_of,
+    shared_layers,
 )
+from embpack.targets.gguf.layout import by_gguf_name
 from embpack.targets.gguf.publishing import add_source, named_by_types, published_keys
 from embpack.targets.gguf.tables import (
     HEAD,
     TABLE,
-    TOKEN_TYPES,
     Weight,
     are_tied,
-    by_gguf_name,
-    paired_halves,
+    own_weights,
 )
-from embpack.targets.gguf.vocabulary import refuse_writing_whole, vocabulary_keys
+from embpack.targets.gguf.vocabulary import pair_keys, refuse_writing_whole, vocabulary_keys
+from embpack.tasks.encoder import Vectors
+from embpack.tasks.heads import Scores
 from embpack.tasks.sentence import default_prompt
 
 _POOLINGS = {"mean": "MEAN", "cls": "CLS", "lasttoken": "LAST"}
@@ -49,16 +51,25 @@ def network_of(job: ExportJob) -> Any:
     inner = outermost_models(job.packed)
     if len(inner) != 1:
         refuse_writing_whole(f"{type(job.packed).__name__} is not one transformers model")
-    return inner[0] if job.is_causal else inner[0].base_model
+    return inner[0].base_model if issubclass(job.interface_class, Vectors) else inner[0]
 
 
-def _family(network: Any) -> Family:
+def ranks(job: ExportJob) -> bool:
+    return issubclass(job.interface_class, Scores)
+
+
+def _family(job: ExportJob) -> Family:
+    network = network_of(job)
     name, config = type(network).__name__, network.config.get_text_config()
-    if (family := FAMILIES.get(config.model_type)) is None:
-        refuse_writing_whole(f"only {FAMILY_NAMES} are written whole, and this is a {name}")
+    if (family := family_of(config)) is None:
+        refuse_writing_whole(f"only some families are written whole, and this is a {name}")
     if (rotation := rotation_of(config)["rope_type"]) not in family.rotations:
         refuse_writing_whole(f"this {name} has {rotation} rotary scaling, which is not written")
-    for assumption, holds in family.assumes.items():
+    is_encoder = family.keys(config).get("causal_attention") is False
+    if (job.is_causal and is_encoder) or (ranks(job) and family.ranks is None):
+        raise InputError(f"llama.cpp's {family.architecture} does not have the head of a {name}")
+    of_head = {"one score for a pair": lambda c: c.num_labels == 1, **(family.ranks or {})}
+    for assumption, holds in {**family.assumes, **(of_head if ranks(job) else {})}.items():
         if not holds(config):
             raise InputError(
                 f"llama.cpp's {family.architecture} has {assumption}, and this {name} does not"
@@ -66,11 +77,27 @@ def _family(network: Any) -> Family:
     return family
 
 
-def _pooling(model: Any) -> str:
+def _dense_layers(job: ExportJob, family: Family) -> dict[str, Any]:
+    """EmbeddingGemma's two, after its pooling, if the model has them as llama.cpp does."""
+    if family.architecture != "gemma-embedding" or not is_sentence_transformer(job.packed):
+        return {}
+    model: Any = job.packed
+    steps = [step for step in list(model)[2:4] if type(step).__name__ == "Dense"]
+    is_linear = all(isinstance(s.activation_function, nn.Identity) and not s.bias for s in steps)
+    if len(steps) != 2 or not is_linear or steps[0].in_features != steps[1].out_features:
+        return {}
+    return {"dense_2": steps[0], "dense_3": steps[1]}
+
+
+def _pooling(job: ExportJob, family: Family) -> str:
+    model: Any = job.packed
     if not is_sentence_transformer(model):
-        return "MEAN"
+        return "RANK" if ranks(job) else "MEAN"
     steps = [type(step).__name__ for step in list(model)[1:]]
-    if steps not in (["Pooling"], ["Pooling", "Normalize"]):
+    if ranks(job) and not steps:
+        return "RANK"
+    usual = ["Pooling", *("Dense" for _ in _dense_layers(job, family))]
+    if ranks(job) or steps not in (usual, [*usual, "Normalize"]):
         problem = f"the steps {', '.join(steps) or 'none'} after its encoder"
     elif (mode := model[1].pooling_mode) not in _POOLINGS:
         problem = f"the pooling {mode}"
@@ -86,10 +113,9 @@ def _pooling(model: Any) -> str:
     )
 
 
-def _context(network: Any) -> int:
-    """The most tokens for which llama.cpp computes the same. Only its Gemma keeps to a window."""
-    config = network.config.get_text_config()
-    family, positions = FAMILIES[config.model_type], config.max_position_embeddings
+def _context(family: Family, config: Any) -> int:
+    """The most tokens for which llama.cpp computes the same: few families keep to a window."""
+    positions = config.max_position_embeddings
     if family.counts_from_padding:
         return positions - config.pad_token_id - 1
     slides = "sliding_attention" in getattr(config, "layer_types", ["sliding_attention"])
@@ -112,21 +138,22 @@ def _title(job: ExportJob) -> str:
 def metadata(job: ExportJob) -> tuple[Family, Keys]:
     """Raises InputError if the model cannot be written whole. It needs no optional package."""
     network = network_of(job)
-    family, config = _family(network), network.config.get_text_config()
+    family, config = _family(job), network.config.get_text_config()
     if job.tokenizer is None:
         raise InputError("a GGUF file holds its tokenizer: pass tokenizer=")
     keys = {
         "name": _title(job),
         "vocab_size": config.vocab_size,
-        "context_length": _context(network),
+        "context_length": _context(family, config),
         "embedding_length": config.hidden_size,
         "block_count": config.num_hidden_layers,
         "head_count": config.num_attention_heads,
-        "pooling_type": None if job.is_causal else _pooling(job.packed),
+        "pooling_type": None if job.is_causal else _pooling(job, family),
     }
     keys |= family.keys(config) | vocabulary_keys(job.tokenizer, network) | published_keys(job)
-    if config is not network.config:  # Gemma with an image encoder ignores this setting
+    if network.config.model_type == "gemma3":  # with an image encoder, it ignores this setting
         keys["final_logit_softcapping"] = None
+    keys |= pair_keys(job.tokenizer, config) if ranks(job) else {}
     return family, {key: value for key, value in keys.items() if value is not None}
 
 
@@ -137,6 +164,10 @@ def _rotary_factors(config: Any) -> dict[str, Any]:
     rotation = rotation_of(config)
     if rotation["rope_type"] == "longrope":
         return {f"rope_factors_{span}": rotation[f"{span}_factor"] for span in ("long", "short")}
+    if rotation["rope_type"] == "proportional":  # only the first frequencies turn
+        pairs = torch.arange(head_width(config) // 2)
+        turns = pairs < int(rotation.get("partial_rotary_factor", 1) * len(pairs))
+        return {"rope_freqs": torch.where(turns, float(rotation.get("factor", 1)), 1e30)}
     if rotation["rope_type"] != "llama3":
         return {}
     scaled = ROPE_INIT_FUNCTIONS["llama3"](config)[0]
@@ -145,28 +176,36 @@ def _rotary_factors(config: Any) -> dict[str, Any]:
     }
 
 
-def _arranged(name: str, weight: Weight, family: Family, config: Any) -> Weight:
-    if family.rotates_neighbours and name.split(".")[-2] in ("attn_q", "attn_k"):
-        return replace(weight, order=paired_halves(len(weight.rows), head_width(config)))
-    if family.counts_from_padding and name == "position_embd.weight":
-        return replace(weight, order=weight.rows[config.pad_token_id + 1 :])
-    return replace(weight, shift=family.norm_shift) if name.endswith("norm.weight") else weight
+def _unread_tensors(config: Any) -> dict[str, Any]:
+    """llama.cpp's Gemma 3n asks for the keys and values of the layers that share others'."""
+    if config.model_type != "gemma3n_text" or not shared_layers(config):
+        return {}
+    width, rows = config.hidden_size, config.num_key_value_heads * config.head_dim
+    smallest: Any = (4, 32, "symmetric") if width % BLOCK else (2, 16, "nested_offset")
+    fmt = Format(**Coding(*smallest)._asdict(), scale_dtype=torch.float16, width=width)
+    zeros = PackedTable(torch.zeros(rows, fmt.row_bytes, dtype=torch.uint8), fmt)
+    tensors = {"attn_k": zeros, "attn_v": zeros, "attn_k_norm": torch.ones(config.head_dim)}
+    return {f"blk.{i}.{name}": x for i in shared_layers(config) for name, x in tensors.items()}
 
 
 def weights_of(job: ExportJob) -> dict[str, Weight]:
-    network = network_of(job)
-    family, config, weights = _family(network), network.config.get_text_config(), {}
-    for name, weight in by_gguf_name(network, family.architecture, config.num_hidden_layers):
+    network, family, weights = network_of(job), _family(job), {}
+    config = network.config.get_text_config()
+    for name, weight in by_gguf_name(network, config, family.architecture):
         if name is None:
             raise InputError(
                 f"llama.cpp's {family.architecture} has no place for {weight.name}; if that is of "
                 "an adapter, merge it before quantizing"
             )
-        weights[name] = _arranged(name, weight, family, config)
+        if ranks(job) or not name.startswith("cls."):
+            weights[name] = weight
     if HEAD in weights and are_tied(weights[HEAD], weights[TABLE]):
         del weights[HEAD]
-    for name, factors in _rotary_factors(config).items():
-        weights[f"{name}.weight"] = Weight(name, nn.Identity(), torch.as_tensor(factors))
+    for name, step in _dense_layers(job, family).items():
+        (weights[f"{name}.weight"],) = own_weights(step)
+    for name, value in (_rotary_factors(config) | _unread_tensors(config)).items():
+        part = torch.tensor(value) if isinstance(value, list) else value
+        weights[f"{name}.weight"] = Weight(name, (nn.Identity(),), (part,))
     return weights
 
 
@@ -178,24 +217,18 @@ def _stored_bytes(value: Any) -> int:
     return sum(map(_stored_bytes, value)) if isinstance(value, list) else 4
 
 
-def _converters_overhead(job: ExportJob) -> int:
-    """About that of a file for `into`, in which a token has a type, a score and a merge."""
-    tokens = list(job.tokenizer.get_vocab()) if job.tokenizer else []
-    records = sum(_RECORD_BYTES + len(name) for name, _ in job.packed.named_parameters())
-    templates = _stored_bytes(getattr(job.tokenizer, "chat_template", None))
-    return _HEADER_BYTES + 2 * _stored_bytes(tokens) + 8 * len(tokens) + templates + records
+def metadata_bytes(job: ExportJob, names: Iterable[str]) -> int:
+    """At least the bytes that are not those of the named tensors, and a few thousand more at most.
 
-
-def metadata_bytes(job: ExportJob) -> int:
-    """At least the bytes that are not the model's parameters, and a few thousand more at most."""
+    Of a model that is not written whole, about those of the converter's file.
+    """
+    header = _HEADER_BYTES + sum(_RECORD_BYTES + len(name) for name in names)
     try:
-        weights, (_, keys) = weights_of(job), metadata(job)
-    except InputError:
-        return _converters_overhead(job)
-    widened = (w for name, w in weights.items() if name == TOKEN_TYPES or name.startswith("rope_"))
-    records = sum(_RECORD_BYTES + len(name) for name in weights)
-    floats = sum(4 * weight.value.shape.numel() for weight in widened)
-    return _HEADER_BYTES + _stored_bytes(keys) + records + floats
+        return header + _stored_bytes(metadata(job)[1])
+    except InputError:  # there a token has a type, a score and a merge
+        tokens = list(job.tokenizer.get_vocab()) if job.tokenizer else []
+        templates = _stored_bytes(getattr(job.tokenizer, "chat_template", None))
+        return header + 2 * _stored_bytes(tokens) + 8 * len(tokens) + templates
 
 
 def file_type(tensors: Iterable[Encoded]) -> int:
@@ -221,6 +254,8 @@ def write_whole(
     with closing(gguf.GGUFWriter(path, family.architecture)) as writer:
         for key, value in keys.items():
             getattr(writer, f"add_{key}")(enums[key][value.upper()] if key in enums else value)
+        for name, step in _dense_layers(job, family).items():
+            writer.add_dense_features_dims(name, step.in_features, step.out_features)
         add_source(writer, job)
         for name, (data, kind) in tensors.items():
             code = gguf.GGMLQuantizationType[kind]
@@ -229,4 +264,4 @@ def write_whole(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, weight in weights.items():  # one at a time in memory
-            writer.write_tensor_data(weight.encoded(name).data.numpy())
+            writer.write_tensor_data(weight.encoded(tensors[name].type).numpy())

@@ -12,6 +12,8 @@ from ctypes import POINTER, c_bool, c_char_p, c_int8, c_int32, c_size_t, c_uint3
 from pathlib import Path
 from typing import Any
 
+_RANK_POOLING = 4
+
 
 class _Settings(ctypes.Structure):
     """Room for llama.cpp's parameter structs, whose later fields change between its releases.
@@ -74,14 +76,18 @@ class _Worker:
             "rows": self._rows,
             "tokens": self._tokens,
             "pools": self._call("llama_pooling_type", c_int32, self._context) > 0,
+            "ranks": self._ranks(),
             "ends": list(ends),
             "value": value.value.decode(errors="replace"),
         }
 
-    def tokenize(self, text: str) -> list[int]:
+    def _ranks(self) -> bool:
+        return self._call("llama_pooling_type", c_int32, self._context) == _RANK_POOLING
+
+    def tokenize(self, text: str, special: bool = True) -> list[int]:
         data = text.encode()
         ids = (c_int32 * (3 * len(data) + 8))()
-        given = self._vocabulary, c_char_p(data), len(data), ids, len(ids), True, True
+        given = self._vocabulary, c_char_p(data), len(data), ids, len(ids), special, special
         return ids[: self._call("llama_tokenize", c_int32, *given)]
 
     def _decode(self, ids: list[int], *, afresh: bool) -> None:
@@ -100,10 +106,20 @@ class _Worker:
     def vector(self, ids: list[int]) -> bytes:
         self._call("llama_set_embeddings", None, self._context, True)
         self._decode(ids, afresh=True)
-        width = self._call("llama_model_n_embd", c_int32, self._model)
+        width = 1 if self._ranks() else self._call("llama_model_n_embd", c_int32, self._model)
         return ctypes.string_at(
             self._pointer("llama_get_embeddings_seq", self._context, 0), 4 * width
         )
+
+    def score(self, query: str, document: str) -> bytes:
+        """Of the two joined as llama-server joins them, and cut to the context."""
+        start, end, between = (
+            [self._call(f"llama_vocab_{name}", c_int32, self._vocabulary)]
+            * self._call(f"llama_vocab_get_add_{name}", c_bool, self._vocabulary)
+            for name in ("bos", "eos", "sep")
+        )
+        first, second = (self.tokenize(text, special=False) for text in (query, document))
+        return self.vector((start + first + end + between + second)[: self._tokens - 1] + end)
 
 
 def main(library: str, path: str, tokens: str, threads: str) -> None:
