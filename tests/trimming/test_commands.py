@@ -11,6 +11,8 @@ from sentence_transformers import SentenceTransformer
 
 import embpack
 from embpack.cli import main
+from embpack.errors import GoalMissedError
+from embpack.evaluation.heldout import CONTEXTS
 
 
 @pytest.fixture
@@ -53,6 +55,31 @@ def test_eval_of_a_trimmed_language_model_gives_what_the_whole_one_says(run):
         logits = embpack.load("causal")(torch.tensor([[0, *theirs]])).logits[0]
     dropped = 1 - logits.softmax(1)[:, kept].sum(1).mean()
     assert figures["dropped_probability"] == pytest.approx(float(dropped), rel=1e-4)
+    ours, whole = logits[:, kept].log_softmax(1), logits.log_softmax(1)[:, kept]
+    assert figures["kl"] == pytest.approx(float((ours.exp() * (ours - whole)).sum(1).mean()), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "export"),
+    [("causal", {"max_kl": 0.5}, "m"), ("encoder", {"min_cosine": 0.999}, "m.onnx")],
+)
+def test_a_summary_and_its_limits_count_trimming(run, name, limit, export):
+    settings = {"trim_text": "given.txt", "trim_keep": 400, "force": True}
+    loose = dict.fromkeys(limit, 9.0 if name == "causal" else 0.01)
+    shipped = embpack.ship(name, export, bits=8, size=None, **settings, **loose)
+    again = embpack.evaluate(export)
+    assert shipped.quality["vocabulary"] == pytest.approx(again["vocabulary"])
+    if name == "causal":
+        assert shipped.quality["sqnr"]["kl"] < 0.01 < 0.5 < again["vocabulary"]["kl"]
+        assert "missed --max-kl" in run("eval m --max-kl 0.5", status=1)
+    else:
+        cosine = shipped.quality["similarity"]["cosine"]
+        assert cosine == pytest.approx(again["similarity"]["cosine"])
+    with pytest.raises(GoalMissedError, match="Trimming counts"):
+        embpack.ship(name, "fixed", bits=8, size=None, **settings, **limit)
+    Path("lines.txt").write_text("\n".join(CONTEXTS), "utf-8")
+    with pytest.raises(GoalMissedError, match="no budget gives"):
+        embpack.ship(name, "searched", size=None, calibration="lines.txt", **settings, **limit)
 
 
 def test_an_encoder_is_compared_with_the_whole_one_on_its_own_tokens(run):

@@ -13,9 +13,10 @@ from typing import Any
 
 from torch import nn
 
-from embpack import evaluation, targets
+from embpack import targets
 from embpack.api.export import export_with_record
 from embpack.errors import Error, GoalMissedError, InputError, PathTakenError, option
+from embpack.evaluation.flow import Baseline
 from embpack.evaluation.gates import Gates, Verdict, ruined
 from embpack.evaluation.run import describe
 from embpack.pipeline.report import Report
@@ -68,7 +69,7 @@ class Delivery:
             yield runner
 
     def export(
-        self, task: Task, reference: Any, limit: "Limit"
+        self, task: Task, reference: Baseline, limit: "Limit"
     ) -> tuple[targets.Exported, Quality, bool]:
         """The export, its figures, and whether they are its own and not the PyTorch model's.
 
@@ -92,13 +93,13 @@ class Delivery:
         )
         return exported, quality, in_runtime
 
-    def _measure(self, draft: Path, task: Task, reference: Any) -> Quality:
+    def _measure(self, draft: Path, task: Task, reference: Baseline) -> Quality:
         if not self.check:
             return {}
         note("Comparing the export with the float model")
         sample = targets.exporter_of(self.target).recorded
         try:
-            return evaluation.summarize(draft, reference, tokenizer=task.tokenizer, sample=sample)
+            return reference.summarize(draft, task.tokenizer, sample=sample)
         except Error as error:
             note(f"Not measured in its runtime: {error}".replace(str(draft), str(self.path)))
             return {}
@@ -132,14 +133,14 @@ def _save_beside(task: Task, path: Path) -> Path:
             return place
 
 
-def compare(task: Task, reference: Any) -> Quality:
+def compare(task: Task, reference: Baseline) -> Quality:
     """In PyTorch. A model that has no figures is no failure."""
     if task.tokenizer is None:
         note(f"Not compared with the float model: it has no tokenizer (see {option('tokenizer')})")
         return {}
     note("Comparing with the float model")
     try:
-        return evaluation.summarize(task.model, reference, tokenizer=task.tokenizer)
+        return reference.summarize(task.model, task.tokenizer)
     except (Error, ValueError) as error:
         note(f"Not compared with the float model: {error}")
         return {}
@@ -180,7 +181,12 @@ class Limit:
                 if self.goal or verdict.gate == "min_sqnr"
                 else f", or allow it with {option(verdict.gate)}"
             )
-            raise GoalMissedError(f"{problem}: {found}. {self._advice(verdict)}{looser}")
+            advice = self._advice(verdict) + looser
+            if "vocabulary" in quality:
+                advice += (
+                    f". Trimming counts too, and costs less with a larger {option('trim_keep')}"
+                )
+            raise GoalMissedError(f"{problem}: {found}. {advice}")
 
     def _advice(self, verdict: Verdict) -> str:
         """Each further bit a weight leaves a quarter of the squared error."""

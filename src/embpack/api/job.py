@@ -10,6 +10,7 @@ from embpack.api.delivery import Delivery, Limit, compare, keeping_the_fit, refu
 from embpack.api.models import planning, run_pipeline
 from embpack.api.shipped import DryRun, Shipped, Sizes
 from embpack.errors import GoalMissedError
+from embpack.evaluation.flow import Baseline
 from embpack.pipeline.needs import WRITING, needs_of, refuse_if_short, together
 from embpack.pipeline.plan import Plan
 from embpack.pipeline.request import Goal, Request
@@ -48,18 +49,24 @@ class Job:
     """Making one refuses whatever can be known to fail, for any of the sizes.
 
     Attributes:
-        reference: The float model.
         misses: The error of each size that missed its limit on quality. The others go on.
     """
 
     def __init__(
-        self, source: StoredModel, orders: list[Order], work: WorkFolder, stack: ExitStack
+        self,
+        source: StoredModel,
+        reference: Baseline,
+        orders: list[Order],
+        work: WorkFolder,
+        stack: ExitStack,
     ) -> None:
         self._orders, self._work, self._tokenizer = orders, work, source.tokenizer
-        self.reference, self.misses = twin(source.model), list[GoalMissedError]()
+        self.reference, self.misses = reference, list[GoalMissedError]()
         models = [source.model, *(twin(source.model) for _ in orders[1:])]
         self._planned = [
-            _plan(task_of(model, source.tokenizer), order, stack.enter_context(ExitStack()))
+            _plan(
+                task_of(model, source.tokenizer), order, reference, stack.enter_context(ExitStack())
+            )
             for model, order in zip(models, orders, strict=True)
         ]
         first = self._planned[0]
@@ -128,11 +135,13 @@ class Job:
         )
 
 
-def _plan(task: Task, order: Order, ready: ExitStack) -> _Planned:
+def _plan(task: Task, order: Order, reference: Baseline, ready: ExitStack) -> _Planned:
     delivery = order.delivery
     if delivery:
         delivery.refuse_model(task)
     if order.goal and not order.request.goal:
         refuse_unmeasurable(task, order.goal)
     trial = partial(delivery.trial, task.tokenizer) if delivery and delivery.check else None
-    return _Planned(task, *ready.enter_context(planning(task, order.request, trial)), ready)
+    return _Planned(
+        task, *ready.enter_context(planning(task, order.request, reference, trial)), ready
+    )

@@ -10,6 +10,7 @@ from torch import nn
 
 from embpack import targets
 from embpack.errors import InputTypeError
+from embpack.evaluation.flow import Baseline
 from embpack.evaluation.judge import InRuntime, judge_for
 from embpack.formats import Codes, Grid, GroupSize
 from embpack.integrations.sentence_transformers import is_sentence_transformer
@@ -111,14 +112,17 @@ def _ready(task: Task, request: Request) -> Iterator[Request]:
 
 @contextmanager
 def planning(
-    task: Task, request: Request, in_runtime: InRuntime | None = None
+    task: Task,
+    request: Request,
+    baseline: Baseline | None = None,
+    in_runtime: InRuntime | None = None,
 ) -> Iterator[tuple[Plan, Judge | None]]:
     """Inside the block, the model is ready for `run_pipeline`."""
     with _ready(task, request) as ready:
         with task.undisturbed():
             judge = None
-            if ready.goal is not None:
-                ready, judge = judge_for(task, ready, ready.goal, in_runtime)
+            if ready.goal is not None and baseline is not None:
+                ready, judge = judge_for(task, ready, ready.goal, baseline, in_runtime)
             planned = plan(task, ready)
         yield planned, judge
 

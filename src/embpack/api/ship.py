@@ -17,6 +17,7 @@ from embpack.api.job import Job, Order
 from embpack.api.models import make_request
 from embpack.api.shipped import Sizes
 from embpack.errors import InputError, InputTypeError, option, prefixed
+from embpack.evaluation.flow import Baseline
 from embpack.evaluation.report import report_destination, write_report
 from embpack.nn.swap import packed_tables
 from embpack.pipeline.report import model_bytes
@@ -180,13 +181,16 @@ def ship(
 
     with listening(progress and Lines(progress)), ExitStack() as stack:
         note(f"Loading {(title := source.name or type(model).__name__)}")
+        reference = Baseline(twin(source.model), is_trimmed=wanted is not None)
+        if reference.is_trimmed:  # it goes on reading with the whole vocabulary
+            vars(reference.model)["tokenizer"] = source.tokenizer
         orders, trimmed = _load(source, orders, wanted)
-        job = Job(source, orders, steps, stack)
+        job = Job(source, reference, orders, steps, stack)
         if dry_run:
             return job.dry_run()
         results = job.run(own, trimmed)
         if page is not None and results:
-            _write_page(page, title, results, job.reference, compares=is_list)
+            _write_page(page, title, results, reference.model, compares=is_list)
         for miss in job.misses:
             for line in repr(results).splitlines():
                 note(line)
@@ -289,7 +293,7 @@ def _load(
     whole_bytes = model_bytes(source.model)
     with prefixed("trim_"):
         trimmed = trim(source.model, source.tokenizer, **vars(wanted))
-    source.model, source.tokenizer = trimmed  # which frees the whole table
+    source.model, source.tokenizer = trimmed
 
     def followed(request: Request) -> Request:
         if request.size and request.size.percent is not None:  # of the checkpoint, before trimming

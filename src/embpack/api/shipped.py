@@ -33,7 +33,7 @@ class Shipped:
         exported: The export's files, size, checks and loading lines.
         saved: The folder that holds the PyTorch model.
         search: The sizes that a limit on quality tried.
-        trimmed: The trimming, if any. The float model is then the trimmed one.
+        trimmed: The trimming, if any. `quality` counts its cost too.
     """
 
     model: Any

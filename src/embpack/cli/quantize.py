@@ -249,7 +249,6 @@ def _say_summary(shipped: "Shipped") -> None:
 
     if shipped.trimmed is not None:
         say(f"\n{shipped.trimmed}")
-        say("The figures below are against the trimmed float model; eval adds trimming's own cost.")
     say(f"\n{shipped.report}")
     if shipped.saved is not None:
         size = sum(file.stat().st_size for file in shipped.saved.rglob("*.safetensors"))

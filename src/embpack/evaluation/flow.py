@@ -10,6 +10,7 @@ from torch import nn
 
 from embpack.errors import InputError, InputTypeError, option
 from embpack.evaluation.gates import Gates
+from embpack.evaluation.heldout import CONTEXTS, SENTENCES
 from embpack.evaluation.run import (
     EvalMethod,
     Figures,
@@ -26,6 +27,7 @@ from embpack.progress import Lines, Listener, listening, note, status
 from embpack.tasks.base import no_tokenizer
 from embpack.tasks.runners import LogitsRunner, VectorRunner
 from embpack.tasks.running import is_widened, running
+from embpack.trimming.vocabulary import Vocabulary
 
 SUMMARY_TOKENS = 24
 # These read one of `pairs`, `text` and `prompt`: the first that is given.
@@ -98,19 +100,36 @@ def summarize(
     model: Model, reference: Model, *, tokenizer: Any = None, sample: bool = True
 ) -> Results:
     """The few quick figures to show after quantizing, on text that no calibration uses."""
-    options = Options(max_new_tokens=SUMMARY_TOKENS)
-    large = reference if isinstance(reference, nn.Module) and not is_widened(reference) else None
-    if large is not None:  # a float32 copy would take twice its memory again
-        options = replace(options, dtype=next(large.parameters()).dtype)
-    subject, other = open_subjects(model, reference, tokenizer, options)
-    methods = [get_method(name) for name in subject.compared_by if sample or name != "prompt"]
-    for method in methods:
-        _require_servable(method, subject, other)
-    with listening(Listener()), nullcontext() if large is None else running(large):
-        return {
-            m.name: _measure(m, subject, None if m.name == "prompt" else other, options)
-            for m in methods
-        }
+    return Baseline(reference).summarize(model, tokenizer, sample=sample)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What a result is compared with: the float model, as it was before any trimming."""
+
+    model: Any
+    is_trimmed: bool = False
+
+    def summarize(self, model: Model, tokenizer: Any, *, sample: bool = True) -> Results:
+        options, reference = Options(max_new_tokens=SUMMARY_TOKENS), self.model
+        is_large = isinstance(reference, nn.Module) and not is_widened(reference)
+        if is_large:  # a float32 copy would take twice its memory again
+            options = replace(options, dtype=next(reference.parameters()).dtype)
+        subject, other = open_subjects(model, reference, tokenizer, options)
+        names = [name for name in subject.compared_by if sample or name != "prompt"]
+        if other and (kept := kept_tokens(subject.tokenizer, other.tokenizer)):
+            texts = CONTEXTS if getattr(subject.runner, "takes_pairs", False) else SENTENCES
+            if Vocabulary(subject.tokenizer).in_main_scripts(texts):
+                names.append("vocabulary")
+            else:
+                note("No built-in text is in the kept scripts: eval measures trimming on yours")
+                other = narrowed(other, kept, subject.tokenizer, options)
+        references = _references(names, subject, other, options) | {"prompt": None}
+        methods = list(map(get_method, names))
+        for method in methods:
+            _require_servable(method, subject, other)
+        with listening(Listener()), running(reference) if is_large else nullcontext():
+            return {m.name: _measure(m, subject, references[m.name], options) for m in methods}
 
 
 def run_methods(
@@ -140,11 +159,7 @@ def run_methods(
         wanted = list(dict.fromkeys([*defaults, *gates.methods(subject.compared_by)]))
         chosen |= _prepared([name for name in wanted if name not in chosen], options)
         chosen = {name: chosen[name] for name in wanted}
-    references = dict.fromkeys(chosen, other)
-    if not kept or other is None:
-        _require_same_vocabulary(subject, other)
-    elif by_token := [name for name in chosen if not _reads_texts(name, subject)]:
-        references |= dict.fromkeys(by_token, narrowed(other, kept, subject.tokenizer, options))
+    references = _references(list(chosen), subject, other, options)
     if other is None and "similarity" in chosen and options.pairs is None and subject.origin:
         raise _no_reference("method similarity", subject)
     for method, _ in chosen.values():
@@ -187,6 +202,18 @@ def _reference_line(subject: Subject, named: Model | None, opened: Subject | Non
         return f"Reference: {subject.source}" + (f" at {revision:.8}" if revision else "")
     is_name = isinstance(named, str | PathLike)
     return f"Reference: {named if is_name else f'the given {type(named).__name__}'}"
+
+
+def _references(
+    names: Sequence[str], subject: Subject, whole: Subject | None, options: Options
+) -> dict[str, Subject | None]:
+    """By method. Those that compare a trimmed model token by token get a trimmed reference."""
+    references = dict.fromkeys(names, whole)
+    if whole is None or not (kept := kept_tokens(subject.tokenizer, whole.tokenizer)):
+        _require_same_vocabulary(subject, whole)
+    elif by_token := [name for name in names if not _reads_texts(name, subject)]:
+        references |= dict.fromkeys(by_token, narrowed(whole, kept, subject.tokenizer, options))
+    return references
 
 
 def _reads_texts(method: str, subject: Subject) -> bool:
@@ -253,6 +280,7 @@ def _measure(
             options=options,
             prepared=prepared,
             reference_tokenizer=reference and reference.tokenizer,
+            is_trimmed=bool(reference and kept_tokens(tokenizer, reference.tokenizer)),
             progress=status,
         )
     )

@@ -95,16 +95,22 @@ class Gates:
                     raise InputError(f"a single score has no KL: use {option('min_sqnr')}")
                 if value is None:
                     raise InputError(f"{option(name)} needs a reference to compare with")
+                value += trimming_kl(results) if name == "max_kl" else 0
                 passed = value >= limit if gate.is_floor else value <= limit
                 verdicts.append(Verdict(name, limit, method, gate.figure, value, passed))
         return verdicts
 
 
+def trimming_kl(results: Mapping[str, Mapping[str, Any]]) -> float:
+    """The other methods' KL is over the kept tokens, and so lacks this."""
+    return results.get("vocabulary", {}).get("kl") or 0.0
+
+
 def ruined(results: Mapping[str, Mapping[str, Any]]) -> list[Verdict]:
     """The default limits that are missed. Each method is judged by the first figure that it has."""
-    verdicts = []
+    verdicts, trimming = [], {"vocabulary": results.get("vocabulary", {})}
     for method, figures in results.items():
         given = (name for name in _RUINED if figures.get(_GATES[name].figure) is not None)
         if (name := next(given, None)) and method in _GATES[name].methods:
-            verdicts += Gates(**{name: _RUINED[name]}).judge({method: figures})
+            verdicts += Gates(**{name: _RUINED[name]}).judge(trimming | {method: figures})
     return [verdict for verdict in verdicts if not verdict.passed]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.nn import functional
 from embpack.errors import InputError, option
 from embpack.evaluation import heldout
 from embpack.evaluation.divergence import Divergence
+from embpack.evaluation.flow import Baseline
+from embpack.evaluation.gates import trimming_kl
 from embpack.evaluation.run import start_ids
 from embpack.pipeline.request import Goal, Request
 from embpack.tasks import task_of
@@ -148,10 +151,13 @@ class SampleJudge:
         goal: Goal,
         texts: UserTexts,
         seed: int,
+        baseline: Baseline,
         in_runtime: InRuntime | None = None,
     ):
-        self._model, self._in_runtime = reference, in_runtime
+        self._model, self._baseline, self._in_runtime = reference, baseline, in_runtime
         self._reference = task_of(reference, tokenizer).runner()
+        if baseline.is_trimmed and goal.max_kl is None:  # logits are compared over the kept tokens
+            self._reference = task_of(widened_as_it_runs(baseline.model)).runner()
         kl, cosine = option("max_kl"), option("min_cosine")
         if goal.max_kl is not None and not isinstance(self._reference, LogitsRunner | InfillRunner):
             raise InputError(f"an encoder has no logits for {kl}: use {cosine}")
@@ -172,7 +178,13 @@ class SampleJudge:
             wanted = LogitsRunner | InfillRunner if self.goal.max_kl else VectorRunner
             runner = exported if isinstance(exported, wanted) else task.runner()
             losses = [probe.loss(runner) for probe in self._probes[unseen]]
-        return math.nan if any(map(math.isnan, losses)) else max(losses)
+        return math.nan if any(map(math.isnan, losses)) else max(losses) + self._trimming_kl
+
+    @cached_property
+    def _trimming_kl(self) -> float:
+        if not (self._baseline.is_trimmed and self.goal.max_kl):
+            return 0.0
+        return trimming_kl(self._baseline.summarize(self._model, self._tokenizer, sample=False))
 
     def _new_probes(self, unseen: bool) -> list[KlProbe] | list[CosineProbe]:
         texts = self._texts.unseen if unseen else self._texts.search
@@ -185,12 +197,12 @@ class SampleJudge:
 
 
 def judge_for(
-    task: Task, request: Request, goal: Goal, in_runtime: InRuntime | None
+    task: Task, request: Request, goal: Goal, baseline: Baseline, in_runtime: InRuntime | None
 ) -> tuple[Request, SampleJudge]:
     """The judge holds out some of the user's text, and the request calibrates on the rest."""
     texts = UserTexts([], [], [])
     if request.calibration is not None:
         texts = split_file(request.calibration, by_line=goal.min_cosine is not None)
-    reference = widened_as_it_runs(task.model)
-    judge = SampleJudge(reference, task.tokenizer, goal, texts, request.settings.seed, in_runtime)
+    reference, seed = widened_as_it_runs(task.model), request.settings.seed
+    judge = SampleJudge(reference, task.tokenizer, goal, texts, seed, baseline, in_runtime)
     return replace(request, calibration=texts.calibration or None), judge

@@ -19,6 +19,7 @@ from embpack.tasks.runners import (
     VectorRunner,
 )
 from embpack.texts import FilePath
+from embpack.trimming.vocabulary import Vocabulary
 
 MODES = ("hybrid", "kv")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -100,6 +101,7 @@ class Run:
     options: Options
     prepared: Any = None
     reference_tokenizer: Any = None  # differs from `tokenizer` if the model was trimmed
+    is_trimmed: bool = False  # and the reference is not
     progress: Progress = silent
 
     @property
@@ -126,6 +128,10 @@ class Run:
     def start_ids(self) -> list[int]:
         """The start token, if the tokenizer puts one before every text."""
         return start_ids(self.tokenizer)
+
+    def built_in(self, texts: Sequence[str]) -> Sequence[str]:
+        """Of built-in texts, those in the scripts that trimming kept, if there are any."""
+        return (self.is_trimmed and Vocabulary(self.tokenizer).in_main_scripts(texts)) or texts
 
     def encode_prompt(self, prompt: str) -> Tensor:
         """The prompt's ids, in the chat template if there is one. Refuses one that does not fit."""

@@ -1,6 +1,7 @@
 """A tokenizer's pieces: their Unicode scripts, which it needs, and how to drop the rest."""
 
 import json
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from functools import cache, cached_property
@@ -20,6 +21,7 @@ from embpack.errors import InputError
 # Digits, punctuation, emoji, accents and private signs belong to every language.
 _SHARED = ("Zyyy", "Zinh", "Zzzz")
 _END_OF_SYMBOLS = 0x20000  # past it are rare ideographs, which normalizers leave as they are
+_MAIN_SHARE = 0.05  # of the pieces with letters; a chat template or a few names bring fewer
 _EXAMPLES = "English is in Latin, and Japanese in Han,Hiragana,Katakana"
 KINDS = ("Unigram", "WordPiece", "BPE")
 _BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -124,6 +126,13 @@ class Vocabulary:
             return bytes([*map(byte_of.__getitem__, piece), *b"\xa0" * 3]).decode(errors="ignore")
 
         return {index: scripts_of(text(self._bare(p))) for index, p in self.pieces.items()}
+
+    def in_main_scripts(self, texts: Iterable[str]) -> list[str]:
+        """Those of the texts that a trimmed vocabulary is meant for."""
+        ordinary = self.scripts.keys() - self.fixed_ids()
+        counts = Counter(script for index in ordinary for script in self.scripts[index])
+        main = {script for script, count in counts.items() if count >= _MAIN_SHARE * counts.total()}
+        return [text for text in texts if scripts_of(text) <= main]
 
     def ignores_spacing(self) -> bool:
         """Whether a word has the same pieces, whatever white space is around it."""

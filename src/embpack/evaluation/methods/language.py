@@ -245,7 +245,7 @@ def _describe_vocabulary(figures: Figures) -> Iterator[Row]:
     yield "unknown", f"{figures['unknown']:,} (whole model {figures['reference_unknown']:,})"
     if (dropped := figures["dropped_probability"]) is not None:
         yield "dropped probability", f"{dropped:.3%} over {figures['positions']:,} positions"
-        yield "other methods", "compare over the kept tokens"
+        yield "KL of trimming", f"{figures['kl']:.5f} nats, which a limit adds to the other KL"
     yield "measured on", figures["source"]
 
 
@@ -258,7 +258,7 @@ def vocabulary(run: Run) -> Figures:
         )
     both = {"": Vocabulary(run.tokenizer), "reference_": Vocabulary(run.reference_tokenizer)}
     counts: Counter[str] = Counter()
-    dropped, positions, most = 0.0, 0, run.options.max_tokens or PREDICTED_TOKENS
+    dropped, kl, positions, most = 0.0, 0.0, 0, run.options.max_tokens or PREDICTED_TOKENS
     texts, source = _texts(run)
     for text in texts:
         for side, each in both.items():
@@ -268,6 +268,8 @@ def vocabulary(run: Run) -> Figures:
         for logits in _predictions(run, text, ids, most - positions):
             rows = torch.tensor([index for index in kept if index < logits.shape[1]])
             dropped += float(logits.softmax(1).index_fill_(1, rows, 0).sum())
+            # The trimmed model's KL from the whole one. The other way round it is infinite.
+            kl += float((logits.logsumexp(1) - logits[:, rows].logsumexp(1)).sum())
             positions += len(logits)
     return {
         "kept": len(kept),
@@ -275,6 +277,7 @@ def vocabulary(run: Run) -> Figures:
         **counts,
         "more_tokens_percent": 100 * (counts["tokens"] / max(counts["reference_tokens"], 1) - 1),
         "dropped_probability": dropped / positions if positions else None,
+        "kl": kl / positions if positions else None,
         "positions": positions,
         "source": source,
     }
@@ -290,7 +293,7 @@ def _texts(run: Run) -> tuple[Iterable[str], str]:
         return read_chunks(options.text) if is_causal else lines, str(options.text)
     if options.prompt is not None:
         return [options.prompt], "the prompt"
-    return PASSAGES if is_causal else SENTENCES, "built-in texts in many languages"
+    return run.built_in(SENTENCES), "built-in texts"
 
 
 def _predictions(run: Run, text: str, ids: list[int], most: int) -> Iterator[Tensor]:

@@ -45,7 +45,7 @@ def _describe_spearman(figures: Figures) -> Iterator[Row]:
 
 def _describe_similarity(figures: Figures) -> Iterator[Row]:
     if "cosine" in figures:
-        texts = "built-in texts in many languages" if figures.get("built_in") else "texts"
+        texts = "built-in texts" if figures.get("built_in") else "texts"
         spread = f"worst {figures['worst_cosine']:.5f} of {figures['texts']:,} {texts}"
         yield "cosine to float", f"{figures['cosine']:.5f} ({spread})"
     yield from _describe_spearman(figures)
@@ -66,13 +66,14 @@ def similarity(run: Run) -> Figures:
         raise InputError(
             f"method similarity needs {option('reference', 'MODEL')} or {option('pairs', 'FILE')}"
         )
-    texts: Iterable[str] = SENTENCES if run.options.prompt is None else [run.options.prompt]
+    prompt = run.options.prompt
+    texts: Iterable[str] = run.built_in(SENTENCES) if prompt is None else [prompt]
     if run.options.text is not None:
         texts = read_lines(run.options.text)
     to_float = _Cosines(run)
     for batch in _batches(islice(texts, run.options.limit)):
         to_float.embed(batch)
-    return to_float.figures() | {"built_in": texts is SENTENCES}
+    return to_float.figures() | {"built_in": prompt is None and run.options.text is None}
 
 
 def _on_pairs(run: Run, pairs: list[Pair]) -> Figures:
@@ -132,10 +133,10 @@ def _given(run: Run) -> Iterable[Example] | None:
     return (tuple(str(line).split("\t", 1)) for line in lines)
 
 
-def _built_in(runner: AnswerRunner) -> Iterable[Example]:
-    if not runner.takes_pairs:
-        return ((text,) for text in (*STATEMENTS, *CONTEXTS, *SENTENCES))
-    if runner.finds == "answers":
+def _built_in(run: Run) -> Iterable[Example]:
+    if not run.model.takes_pairs:
+        return ((text,) for text in run.built_in((*STATEMENTS, *CONTEXTS, *SENTENCES)))
+    if run.model.finds == "answers":
         return ((q, CONTEXTS[at]) for at, questions in enumerate(QUESTIONS) for q in questions)
     return ((q, context) for questions in QUESTIONS for q in questions[:2] for context in CONTEXTS)
 
@@ -161,7 +162,7 @@ def answers(run: Run) -> Figures:
     divergence, changes, given = Divergence(), list[Figures](), _given(run)
     single_scores: list[tuple[str, float, float]] = []
     texts = changed = total = options = 0
-    for example in islice(given or _built_in(run.model), run.options.limit):
+    for example in islice(given or _built_in(run), run.options.limit):
         ours, theirs = run.model.answer(*example), run.reference.answer(*example)
         require_comparable(ours.scores, theirs.scores)
         divergence.add(ours.scores, theirs.scores)
