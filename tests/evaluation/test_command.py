@@ -95,7 +95,7 @@ def test_a_missed_gate_gives_status_1(cli, folders, text_file, model, flag, loos
         ("lm-packed --report notes.txt", ".html"),
         ("lm-packed --model-mode kv --max-seq-len 2 --prompt xqxqxq", "has 6 tokens"),
         ("lm --min-sqnr 3", "--reference"),
-        ("encoder-packed --methods sqnr", "these fit it: layers, similarity"),
+        ("encoder-packed --methods sqnr", "these fit it: layers, retrieval, similarity"),
     ],
 )
 def test_a_wrong_call_gives_status_2_and_one_line(cli, folders, words, message):

@@ -12,7 +12,6 @@ from sentence_transformers import SentenceTransformer
 import embpack
 from embpack.cli import main
 from embpack.errors import GoalMissedError
-from embpack.evaluation.heldout import CONTEXTS
 
 
 @pytest.fixture
@@ -60,26 +59,26 @@ def test_eval_of_a_trimmed_language_model_gives_what_the_whole_one_says(run):
 
 
 @pytest.mark.parametrize(
-    ("name", "limit", "export"),
-    [("causal", {"max_kl": 0.5}, "m"), ("encoder", {"min_cosine": 0.999}, "m.onnx")],
+    ("name", "limit"), [("causal", {"max_kl": 0.5}), ("encoder", {"min_cosine": 0.9999})]
 )
-def test_a_summary_and_its_limits_count_trimming(run, name, limit, export):
-    settings = {"trim_text": "given.txt", "trim_keep": 400, "force": True}
+def test_a_summary_and_its_limits_count_trimming(run, make, name, limit):
+    settings, texts = {"trim_text": "given.txt", "trim_keep": 400, "size": None}, {}
+    if name == "encoder":  # its tokenizer has few pieces of the built-in texts
+        Path("lines.txt").write_text("\n".join(make.texts(3, ["Latin"], 10)), "utf-8")
+        texts, settings["trim_keep"] = {"text": "lines.txt"}, 200
     loose = dict.fromkeys(limit, 9.0 if name == "causal" else 0.01)
-    shipped = embpack.ship(name, export, bits=8, size=None, **settings, **loose)
-    again = embpack.evaluate(export)
-    assert shipped.quality["vocabulary"] == pytest.approx(again["vocabulary"])
+    quality = embpack.ship(name, "m", bits=8, **settings, **texts, **loose).quality
+    again = embpack.evaluate("m", **texts)
+    assert quality["vocabulary"] == pytest.approx(again["vocabulary"])
     if name == "causal":
-        assert shipped.quality["sqnr"]["kl"] < 0.01 < 0.5 < again["vocabulary"]["kl"]
+        assert quality["sqnr"]["kl"] < 0.01 < 0.5 < quality["vocabulary"]["kl"]
         assert "missed --max-kl" in run("eval m --max-kl 0.5", status=1)
     else:
-        cosine = shipped.quality["similarity"]["cosine"]
-        assert cosine == pytest.approx(again["similarity"]["cosine"])
+        assert quality["similarity"]["cosine"] == pytest.approx(again["similarity"]["cosine"])
     with pytest.raises(GoalMissedError, match="Trimming counts"):
-        embpack.ship(name, "fixed", bits=8, size=None, **settings, **limit)
-    Path("lines.txt").write_text("\n".join(CONTEXTS), "utf-8")
+        embpack.ship(name, "fixed", bits=8, **settings, **texts, **limit)
     with pytest.raises(GoalMissedError, match="no budget gives"):
-        embpack.ship(name, "searched", size=None, calibration="lines.txt", **settings, **limit)
+        embpack.ship(name, "searched", calibration=texts.get("text"), **settings, **limit)
 
 
 def test_an_encoder_is_compared_with_the_whole_one_on_its_own_tokens(run):

@@ -27,7 +27,7 @@ from embpack.sizes import in_words
 from embpack.storage import Destination
 from embpack.tasks.base import Task
 from embpack.tasks.encoder import no_tokenizer
-from embpack.tasks.runners import Runner, compared_by
+from embpack.tasks.runners import Runner, compared_by, searches
 
 Quality = dict[str, dict[str, Any]]
 
@@ -144,6 +144,16 @@ def compare(task: Task, reference: Baseline) -> Quality:
     except (Error, ValueError) as error:
         note(f"Not compared with the float model: {error}")
         return {}
+
+
+def refuse_unsearchable(task: Task) -> None:
+    if task.tokenizer is None:
+        raise no_tokenizer()
+    if not searches(task.runner()):
+        raise InputError(
+            f"{option('text')} is for an encoder that gives one vector a text, which a "
+            f"{type(task.model).__name__} does not: eval measures any model on your text"
+        )
 
 
 def refuse_unmeasurable(task: Task, goal: Goal) -> None:

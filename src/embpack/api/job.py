@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from embpack import progress
-from embpack.api.delivery import Delivery, Limit, compare, keeping_the_fit, refuse_unmeasurable
+from embpack.api.delivery import (
+    Delivery,
+    Limit,
+    compare,
+    keeping_the_fit,
+    refuse_unmeasurable,
+    refuse_unsearchable,
+)
 from embpack.api.models import planning, run_pipeline
 from embpack.api.shipped import DryRun, Shipped, Sizes
 from embpack.errors import GoalMissedError
@@ -139,7 +146,9 @@ def _plan(task: Task, order: Order, reference: Baseline, ready: ExitStack) -> _P
     delivery = order.delivery
     if delivery:
         delivery.refuse_model(task)
-    if order.goal and not order.request.goal:
+    if reference.given.text:
+        refuse_unsearchable(task)
+    if order.goal and not (order.request.goal or order.goal.min_overlap):
         refuse_unmeasurable(task, order.goal)
     trial = partial(delivery.trial, task.tokenizer) if delivery and delivery.check else None
     return _Planned(

@@ -18,7 +18,9 @@ from embpack.api.models import make_request
 from embpack.api.shipped import Sizes
 from embpack.errors import InputError, InputTypeError, option, prefixed
 from embpack.evaluation.flow import Baseline
+from embpack.evaluation.methods.retrieval import read_collection
 from embpack.evaluation.report import report_destination, write_report
+from embpack.evaluation.run import Options
 from embpack.nn.swap import packed_tables
 from embpack.pipeline.report import model_bytes
 from embpack.pipeline.request import Goal, Request
@@ -61,6 +63,9 @@ def ship(
     save: FilePath | None = None,
     max_kl: float | None = None,
     min_cosine: float | None = None,
+    min_overlap: float | None = None,
+    text: FilePath | None = None,
+    queries: FilePath | None = None,
     trim_text: FilePath | Sequence[FilePath] = (),
     trim_scripts: str | Sequence[str] = (),
     trim_keep: int | None = None,
@@ -93,7 +98,9 @@ def ship(
             `bits` is every matrix's. For PyTorch, None quantizes the tables alone. Several sizes
             share one measurement, and each takes the place of "{size}" in the paths.
         save: Also save the quantized PyTorch model in this folder.
-        max_kl, min_cosine: The quality to keep. It chooses the size, unless that is given.
+        max_kl, min_cosine, min_overlap: The quality to keep. It chooses the size, unless that is
+            given. The overlap is the share of a search's top 10 that stays, and needs `text`.
+        text, queries: Files to measure an encoder on: what it searches, and what for, one a line.
         trim_text, trim_scripts, trim_keep: Trim the vocabulary first, as `trim` does.
         tokenizer: A tokenizer, or its hub name, folder or file. By default, the model's own.
         params: The params.json of a Meta-style checkpoint.
@@ -135,8 +142,9 @@ def ship(
     has_recipe, is_unsized = settings.get("recipe") is not None, size is None or size is _AUTO
     if is_unsized and (has_recipe or export_path):  # an export's layers must not stay float
         size = None if has_recipe else "auto"
-    has_goal = max_kl is not None or min_cosine is not None
-    goal = Goal(max_kl=max_kl, min_cosine=min_cosine) if has_goal else None
+    limits = {"max_kl": max_kl, "min_cosine": min_cosine, "min_overlap": min_overlap}
+    goal = Goal(**limits) if set(limits.values()) != {None} else None
+    _check_collection(searched := Options(text=text, queries=queries), goal)
     is_list, requests = isinstance(size, list | tuple), {}
     for each in cast(Any, size) if is_list else [size]:
         given = settings | {"target": target, "size": each}
@@ -155,10 +163,11 @@ def ship(
         raise InputError(f"{option('into')} keeps that file's vocabulary, which cannot be trimmed")
 
     source = _source(model, tokenizer, params, revision)
-    named = (tokenizer, params, into, counts, request.calibration, *(wanted.text if wanted else ()))
+    named: tuple[Any, ...] = (tokenizer, params, into, counts, request.calibration, text, queries)
+    named += wanted.text if wanted else ()
     inputs = (source.name, *(name for name in named if isinstance(name, str | PathLike)))
-    if isinstance(text := request.calibration, str | PathLike) and not is_media(text):
-        check_text(text)
+    if isinstance(data := request.calibration, str | PathLike) and not is_media(data):
+        check_text(data)
     if export_path is not None:
         targets.check_options(str(target), options)
     steps = open_work(work, lasting=not isinstance(model, nn.Module))
@@ -181,7 +190,7 @@ def ship(
 
     with listening(progress and Lines(progress)), ExitStack() as stack:
         note(f"Loading {(title := source.name or type(model).__name__)}")
-        reference = Baseline(twin(source.model), is_trimmed=wanted is not None)
+        reference = Baseline(twin(source.model), wanted is not None, searched)
         if reference.is_trimmed:  # it goes on reading with the whole vocabulary
             vars(reference.model)["tokenizer"] = source.tokenizer
         orders, trimmed = _load(source, orders, wanted)
@@ -196,6 +205,14 @@ def ship(
                 note(line)
             raise miss
     return results if is_list else results[orders[0].label]
+
+
+def _check_collection(given: Options, goal: Goal | None) -> None:
+    for path in filter(None, (given.text, given.queries)):
+        if Path(path).is_fifo():
+            raise InputError(f"{path} is a pipe, and is to be read more than once: give a file")
+    if read_collection(given) is None and goal and goal.min_overlap:
+        raise InputError(f"{option('min_overlap')} needs texts to search: {option('text', 'FILE')}")
 
 
 def _check_sizes(sizes: Any, *paths: Path | None) -> None:

@@ -51,8 +51,9 @@ def evaluate(
     methods: Annotated[
         list[str] | None,
         _option(
-            "Any of prompt, sqnr, perplexity, tasks, similarity, answers, media, images, layers, "
-            "vocabulary, or an installed one. By default those for MODEL's kind and the flags.",
+            "Any of prompt, sqnr, perplexity, tasks, similarity, retrieval, answers, media, "
+            "images, layers, vocabulary, or an installed one. By default those for MODEL's kind "
+            "and the flags.",
             "NAME...",
         ),
     ] = None,
@@ -74,6 +75,10 @@ def evaluate(
     ] = None,
     max_tokens: Annotated[int | None, _option("Score only so many tokens of --text.")] = None,
     pairs: Annotated[Path | None, _option("CSV or TSV: two texts and a score.", "FILE")] = None,
+    queries: Annotated[
+        Path | None, _option("For retrieval: what to search --text for, one a line.", "FILE")
+    ] = None,
+    top_k: Annotated[int | None, _option("For retrieval. By default, 10.", "K")] = None,
     media: Annotated[
         Path | None, _option("A sound or an image, or a folder of them.", "PATH")
     ] = None,
@@ -96,6 +101,9 @@ def evaluate(
     min_sqnr: Annotated[float | None, _option("Gate on logit SQNR.", "DB")] = None,
     max_kl: Annotated[float | None, _option("Gate on KL.", "NATS")] = None,
     min_cosine: Annotated[float | None, _option("Gate on the mean cosine.", "COSINE")] = None,
+    min_overlap: Annotated[
+        float | None, _option("Gate on the share of the top k that stays.", "SHARE")
+    ] = None,
     max_ppl_increase: Annotated[
         float | None,
         typer.Option(
@@ -119,7 +127,7 @@ def evaluate(
     options = Options(**{field.name: given[field.name] for field in fields(Options)})
     gates = Gates(**{field.name: given[field.name] for field in fields(Gates)})
     names = None if methods is None else _names(methods)
-    inputs = model, reference, tokenizer, text, pairs, media
+    inputs = model, reference, tokenizer, text, pairs, queries, media
     page = report and report_destination(report, force, inputs)
     quiet_libraries()
     with redirect_stdout(sys.stderr):  # libraries and users' methods may print

@@ -110,6 +110,15 @@ def quantize(
     min_cosine: Annotated[
         float | None, _option("COSINE", "The same for an encoder, on --calibration's lines.")
     ] = None,
+    min_overlap: Annotated[
+        float | None, _option("SHARE", "Or the share of a search's top 10 to keep, in --text.")
+    ] = None,
+    text: Annotated[
+        Path | None, _option("FILE", "Measure an encoder on these texts, one a line.")
+    ] = None,
+    queries: Annotated[
+        Path | None, _option("FILE", "What to search them for. By default, some of them.")
+    ] = None,
     calibration: Annotated[
         Path | None,
         _option("PATH", "UTF-8 text, sounds or images to calibrate on, beside own samples."),

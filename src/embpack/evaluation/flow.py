@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from os import PathLike
 from typing import Any
 
@@ -25,22 +25,24 @@ from embpack.evaluation.subjects import Model, Subject, kept_tokens, narrowed, o
 from embpack.nn.swap import packed_tables
 from embpack.progress import Lines, Listener, listening, note, status
 from embpack.tasks.base import no_tokenizer
-from embpack.tasks.runners import LogitsRunner, VectorRunner
+from embpack.tasks.runners import LogitsRunner, VectorRunner, searches
 from embpack.tasks.running import is_widened, running
 from embpack.trimming.vocabulary import Vocabulary
 
-SUMMARY_TOKENS = 24
+SUMMARY_TOKENS, SUMMARY_TEXTS = 24, 256
 # These read one of `pairs`, `text` and `prompt`: the first that is given.
 _OF_TEXTS = {"similarity", "answers", "vocabulary"}
 # The built-in methods that read each option. The other options hold whatever is measured.
 _READERS = {
     "pairs": _OF_TEXTS,
-    "text": {"perplexity", *_OF_TEXTS},
+    "text": {"perplexity", "retrieval", *_OF_TEXTS},
+    "queries": {"retrieval"},
+    "top_k": {"retrieval"},
     "prompt": {"prompt", "sqnr", "layers", *_OF_TEXTS},
     "temperature": {"prompt"},
     "max_tokens": {"perplexity", "vocabulary"},
     "media": {"media", "images"},
-    "limit": {"sqnr", "tasks", "media", "images", *_OF_TEXTS},
+    "limit": {"sqnr", "tasks", "retrieval", "media", "images", *_OF_TEXTS},
     "tasks": {"tasks"},
     "num_fewshot": {"tasks"},
     "include_path": {"tasks"},
@@ -79,15 +81,16 @@ def evaluate(
         model: A module, a runner, a hub name, a folder or an exported file.
         reference: The float model, in any of those forms. For a folder or file, it defaults to
             the model that this was made from.
-        methods: "prompt", "sqnr", "perplexity", "tasks", "similarity", "answers", "media",
-            "images", "layers", "vocabulary", or your own. By default those for the model's kind
-            and the options.
+        methods: "prompt", "sqnr", "perplexity", "tasks", "similarity", "retrieval", "answers",
+            "media", "images", "layers", "vocabulary", or your own. By default those for the
+            model's kind and the options.
         tokenizer: A transformers tokenizer or its name. A folder or file brings its own.
         progress: Called now and then with a line about the work in hand.
         options: prompt, chat_template, temperature, seed, max_new_tokens, text, max_tokens, pairs,
-            media, tasks, limit, num_fewshot, include_path, model_mode, max_seq_len, dtype, extra.
+            queries, top_k, media, tasks, limit, num_fewshot, include_path, model_mode,
+            max_seq_len, dtype, extra.
     """
-    known = [field.name for field in fields(Options)]
+    known = [each.name for each in fields(Options)]
     for name in options.keys() - known:
         raise InputTypeError(f"evaluate has no option {name!r}; it has {', '.join(known)}")
     with listening(progress and Lines(progress)):
@@ -105,31 +108,42 @@ def summarize(
 
 @dataclass(frozen=True)
 class Baseline:
-    """What a result is compared with: the float model, as it was before any trimming."""
+    """What a result is compared with: the float model, as it was before any trimming.
+
+    Attributes:
+        given: The user's `text` and `queries` for an encoder, in place of built-in ones.
+    """
 
     model: Any
     is_trimmed: bool = False
+    given: Options = field(default_factory=Options)
 
     def summarize(self, model: Model, tokenizer: Any, *, sample: bool = True) -> Results:
-        options, reference = Options(max_new_tokens=SUMMARY_TOKENS), self.model
+        options, reference = replace(self.given, max_new_tokens=SUMMARY_TOKENS), self.model
         is_large = isinstance(reference, nn.Module) and not is_widened(reference)
         if is_large:  # a float32 copy would take twice its memory again
             options = replace(options, dtype=next(reference.parameters()).dtype)
         subject, other = open_subjects(model, reference, tokenizer, options)
         names = [name for name in subject.compared_by if sample or name != "prompt"]
+        names += ["retrieval"] * searches(subject.runner)
         if other and (kept := kept_tokens(subject.tokenizer, other.tokenizer)):
             texts = CONTEXTS if getattr(subject.runner, "takes_pairs", False) else SENTENCES
-            if Vocabulary(subject.tokenizer).in_main_scripts(texts):
+            if options.text or Vocabulary(subject.tokenizer).in_main_scripts(texts):
                 names.append("vocabulary")
             else:
                 note("No built-in text is in the kept scripts: eval measures trimming on yours")
                 other = narrowed(other, kept, subject.tokenizer, options)
         references = _references(names, subject, other, options) | {"prompt": None}
-        methods = list(map(get_method, names))
-        for method in methods:
+        chosen = _prepared(names, options)
+        for method, _ in chosen.values():
             _require_servable(method, subject, other)
+        if options.text:  # `retrieval` has read it all, and for the others a part will do
+            options = replace(options, limit=SUMMARY_TEXTS)
         with listening(Listener()), running(reference) if is_large else nullcontext():
-            return {m.name: _measure(m, subject, references[m.name], options) for m in methods}
+            return {
+                name: _measure(method, subject, references[name], options, prepared)
+                for name, (method, prepared) in chosen.items()
+            }
 
 
 def run_methods(
@@ -237,6 +251,7 @@ def _default_methods(subject: Subject, has_reference: bool, options: Options) ->
         "prompt": causal and options.temperature > 0,
         "tasks": bool(options.tasks),
         "similarity": usual == "similarity" or (has_texts and usual != "answers"),
+        "retrieval": options.queries is not None or options.top_k is not None,
     }
     return [name for name, is_wanted in wanted.items() if is_wanted] or [usual]
 

@@ -18,6 +18,7 @@ _GATES = {
     "min_sqnr": _Gate("sqnr_db", ("sqnr", "answers", "media"), is_floor=True),
     "max_kl": _Gate("kl", ("sqnr", "perplexity", "answers", "media"), is_floor=False),
     "min_cosine": _Gate("cosine", ("similarity", "images"), is_floor=True),
+    "min_overlap": _Gate("overlap", ("retrieval",), is_floor=True),
     "max_ppl_increase": _Gate("increase_percent", ("perplexity",), is_floor=False),
 }
 # Past these, a model is of no use to anyone. 4.4 dB is the noise of a cosine of 0.8.
@@ -40,6 +41,8 @@ class Verdict:
             return 10 ** ((self.limit - self.value) / 10)
         if self.figure == "cosine":
             return (1 - self.value) / (1 - self.limit)
+        if self.figure == "overlap":
+            return ((1 - self.value) / (1 - self.limit)) ** 2
         return self.value / self.limit
 
     def __str__(self) -> str:
@@ -51,11 +54,12 @@ class Verdict:
 
 @dataclass(frozen=True, kw_only=True)
 class Gates:
-    """Limits in dB, in nats, as a cosine and in percent. None sets no limit."""
+    """Limits in dB, in nats, as a cosine, as a share and in percent. None sets no limit."""
 
     min_sqnr: float | None = None
     max_kl: float | None = None
     min_cosine: float | None = None
+    min_overlap: float | None = None
     max_ppl_increase: float | None = None
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Scores the candidates of a size search by KL or cosine, on a tuning set and a test set."""
+"""Scores the candidates of a size search, on a tuning set and a test set."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +16,7 @@ from embpack.evaluation import heldout
 from embpack.evaluation.divergence import Divergence
 from embpack.evaluation.flow import Baseline
 from embpack.evaluation.gates import trimming_kl
+from embpack.evaluation.methods.retrieval import Collection, Overlap, read_collection
 from embpack.evaluation.run import start_ids
 from embpack.pipeline.request import Goal, Request
 from embpack.tasks import task_of
@@ -80,6 +81,24 @@ class CosineProbe:
     def loss(self, runner: Any) -> float:
         vectors = runner.embed(self._texts).double()
         return float(1 - functional.cosine_similarity(vectors, self._expected).mean())
+
+
+class OverlapProbe:
+    """The square of the share of search results that change.
+
+    The search tunes on every other query. The rest confirm it, alone and with those.
+    """
+
+    def __init__(self, reference: Any, collection: Collection, *, unseen: bool):
+        self._overlap = Overlap(reference, collection)
+        self._parts = [slice(1, None, 2), slice(None)] if unseen else [slice(0, None, 2)]
+
+    def loss(self, runner: Any) -> float:
+        kept = self._overlap.found(runner).any(2).double()
+        return max((1 - float(kept[part].mean())) ** 2 for part in self._parts)
+
+
+Probe = KlProbe | CosineProbe | OverlapProbe
 
 
 @dataclass(frozen=True)
@@ -164,7 +183,10 @@ class SampleJudge:
         if goal.min_cosine is not None and isinstance(self._reference, LogitsRunner):
             raise InputError(f"{cosine} is for an encoder: use {kl} for a language model")
         self._tokenizer, self.goal, self._texts, self._seed = tokenizer, goal, texts, seed
-        self._probes: dict[bool, list[KlProbe] | list[CosineProbe]] = {}
+        self._collection = read_collection(baseline.given) if goal.min_overlap else None
+        if self._collection and len(self._collection.queries) < 2:
+            raise InputError("the search needs two queries or more, and a few hundred if you can")
+        self._probes: dict[bool, Sequence[Probe]] = {}
 
     def loss(self, quantize: Callable[[nn.Module], None], *, unseen: bool) -> float:
         """The worst loss of any kind of text."""
@@ -186,7 +208,9 @@ class SampleJudge:
             return 0.0
         return trimming_kl(self._baseline.summarize(self._model, self._tokenizer, sample=False))
 
-    def _new_probes(self, unseen: bool) -> list[KlProbe] | list[CosineProbe]:
+    def _new_probes(self, unseen: bool) -> Sequence[Probe]:
+        if self._collection:
+            return [OverlapProbe(self._reference, self._collection, unseen=unseen)]
         texts = self._texts.unseen if unseen else self._texts.search
         if self.goal.min_cosine is not None:
             return [CosineProbe(self._reference, texts)]
@@ -201,8 +225,9 @@ def judge_for(
 ) -> tuple[Request, SampleJudge]:
     """The judge holds out some of the user's text, and the request calibrates on the rest."""
     texts = UserTexts([], [], [])
-    if request.calibration is not None:
+    if request.calibration is not None and not goal.min_overlap:  # which has texts of its own
         texts = split_file(request.calibration, by_line=goal.min_cosine is not None)
+        request = replace(request, calibration=texts.calibration or None)
     reference, seed = widened_as_it_runs(task.model), request.settings.seed
     judge = SampleJudge(reference, task.tokenizer, goal, texts, seed, baseline, in_runtime)
-    return replace(request, calibration=texts.calibration or None), judge
+    return request, judge

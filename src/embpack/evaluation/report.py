@@ -46,6 +46,7 @@ _HEADLINES = (
     ("media", "kl", "{:.4f}", "KL with a sound or image"),
     ("images", "cosine", "{:.4f}", "images' cosine to float"),
     ("similarity", "cosine", "{:.4f}", "cosine to float"),
+    ("retrieval", "overlap", "{:.1%}", "search results kept"),
     ("similarity", "spearman", "{:.4f}", "Spearman"),
 )
 PARTS = ("Embedding tables and head", "Attention", "Feed-forward", "Everything else")

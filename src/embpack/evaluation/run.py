@@ -24,6 +24,7 @@ from embpack.trimming.vocabulary import Vocabulary
 MODES = ("hybrid", "kv")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _LEAST = {"max_seq_len": 2, "max_new_tokens": 1, "max_tokens": 2, "limit": 1, "num_fewshot": 0}
+_LEAST |= {"top_k": 1}
 BLOCK = 256  # tokens whose logits are held at once
 WINDOW = 512  # tokens of a long text that are scored together
 ENTRY_POINT_GROUP = "embpack.methods"
@@ -52,6 +53,8 @@ class Options:
     text: FilePath | None = None
     max_tokens: int | None = None
     pairs: FilePath | None = None
+    queries: FilePath | None = None
+    top_k: int | None = None
     media: FilePath | None = None
     tasks: Sequence[str | dict[str, Any]] = ()
     limit: int | None = None

@@ -33,37 +33,48 @@ SETTINGS = tuple(each.name for each in fields(Settings))
 
 @dataclass(frozen=True, kw_only=True)
 class Goal:
-    """A limit on KL or on cosine. Either way the search sees a loss, which is zero at best."""
+    """A limit on KL, cosine or overlap. The search sees a loss that goes with the squared error."""
 
     max_kl: float | None = None
     min_cosine: float | None = None
+    min_overlap: float | None = None
 
     def __post_init__(self) -> None:
-        kl, cosine = option("max_kl"), option("min_cosine")
-        if (self.max_kl is None) == (self.min_cosine is None):
-            raise InputError(f"give {kl} for a language model, or {cosine} for an encoder")
-        if self.max_kl is not None and not 0 < self.max_kl < math.inf:
-            raise InputError(f"{kl} must be above 0, got {self.max_kl}")
-        if self.min_cosine is not None and not 0 < self.min_cosine < 1:
-            raise InputError(f"{cosine} must lie between 0 and 1, got {self.min_cosine}")
+        kl, cosine, overlap = map(option, vars(self))
+        limits = {name: limit for name, limit in vars(self).items() if limit is not None}
+        if len(limits) != 1:
+            raise InputError(
+                f"give {kl} for a language model, or either {cosine} or {overlap} for an encoder"
+            )
+        ((name, limit),) = limits.items()
+        if name == "max_kl" and not 0 < limit < math.inf:
+            raise InputError(f"{kl} must be above 0, got {limit}")
+        if name != "max_kl" and not 0 < limit < 1:
+            raise InputError(f"{option(name)} must lie between 0 and 1, got {limit}")
 
     @property
     def loss(self) -> float:
+        if self.min_overlap:  # results change places in proportion to the error itself
+            return (1 - self.min_overlap) ** 2
         return self.max_kl or 1 - (self.min_cosine or 0)
 
     @property
     def figure(self) -> str:
-        return "KL" if self.max_kl else "cosine"
+        return "KL" if self.max_kl else "cosine" if self.min_cosine else "overlap"
 
     @property
     def loss_name(self) -> str:
-        return "KL" if self.max_kl else "1 − cosine"
+        return "KL" if self.max_kl else "1 − cosine" if self.min_cosine else "(1 − overlap)²"
 
     def show(self, loss: float) -> str:
+        if self.min_overlap:
+            return f"{1 - loss**0.5:.3f}"
         return f"{loss:.3g}" if self.max_kl else f"{1 - loss:.5f}"
 
     def __str__(self) -> str:
-        return f"KL at most {self.max_kl}" if self.max_kl else f"cosine at least {self.min_cosine}"
+        if self.max_kl:
+            return f"KL at most {self.max_kl}"
+        return f"{self.figure} at least {self.min_cosine or self.min_overlap}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -103,6 +103,11 @@ def compared_by(runner: Runner) -> tuple[str, ...]:
     return ("sqnr", "prompt") if gives_logits else ("similarity",)
 
 
+def searches(runner: Runner) -> bool:
+    """Whether its users find texts by their vectors, so that `retrieval` scores it too."""
+    return compared_by(runner) == ("similarity",) and not getattr(runner, "is_by_token", False)
+
+
 def device_of(model: Any) -> torch.device:
     """An export, which is no module, takes its inputs on the CPU."""
     if not isinstance(model, nn.Module):

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +42,14 @@ from embpack.torch_internals import tree_map_only
 _STATIC_PRIOR_SHARE = 0.9  # its few samples reach few of its rows
 
 
+class Prompt(NamedTuple):
+    """What a model puts before the texts of one side of a search."""
+
+    is_query: bool
+    text: str
+    length: int  # in tokens, if the pooling is to know
+
+
 class SentenceRunner:
     """A sentence-transformers model, with its own pooling."""
 
@@ -49,14 +57,22 @@ class SentenceRunner:
         self.model = model
 
     def embed(self, texts: Sequence[str]) -> Tensor:
-        vectors = self.model.encode(
-            list(texts), batch_size=BATCH, convert_to_tensor=True, show_progress_bar=False
-        )
-        return vectors.to_dense().float().cpu()
+        return _encoded(self.model.encode, texts)
+
+    def embed_with(self, prompt: Prompt, texts: Sequence[str]) -> Tensor:
+        encode = self.model.encode_query if prompt.is_query else self.model.encode_document
+        return _encoded(partial(encode, prompt=prompt.text), texts)
+
+
+def _encoded(encode: Any, texts: Sequence[str]) -> Tensor:
+    vectors = encode(list(texts), batch_size=BATCH, convert_to_tensor=True, show_progress_bar=False)
+    return vectors.to_dense().float().cpu()
 
 
 class TokenVectorsRunner(SentenceRunner):
     """A text's vectors end to end, so that a cosine is the mean of its tokens' cosines."""
+
+    is_by_token = True
 
     def embed(self, texts: Sequence[str]) -> Tensor:
         each = self.model.encode(list(texts), batch_size=BATCH, show_progress_bar=False)
@@ -85,6 +101,18 @@ def default_prompt(model: Any) -> str:
     return model.prompts.get(model.default_prompt_name) or ""
 
 
+def search_prompts(model: Any) -> tuple[Prompt | None, Prompt | None]:
+    """Those of `encode_query` and `encode_document`. Other kinds of model have none."""
+
+    def prompt(*names: str) -> Prompt:
+        text = next((model.prompts[n] for n in names if n in model.prompts), default_prompt(model))
+        return Prompt("query" in names, text or "", _prompt_length(model, text or ""))
+
+    if not is_sentence_transformer(model):
+        return None, None
+    return prompt("query"), prompt("document", "passage", "corpus")
+
+
 def output_limits(model: Any) -> dict[str, int | None]:
     """The keywords of `limited`."""
     return {key: getattr(model, key, None) for key in ("truncate_dim", "max_active_dims")}
@@ -99,9 +127,10 @@ def limited(
     return vectors[:, :truncate_dim] if truncate_dim else vectors
 
 
-def _prompt_length(model: Any) -> int:
-    """In tokens, if the pooling is to know."""
-    if not (prompt := default_prompt(model)) or is_cross_encoder(model):
+def _prompt_length(model: Any, prompt: str | None = None) -> int:
+    """In tokens, if the pooling is to know. By default, of the default prompt."""
+    prompt = default_prompt(model) if prompt is None else prompt
+    if not prompt or is_cross_encoder(model):
         return 0
     return model.preprocess(["a"], prompt=prompt).get("prompt_length", 0)
 
@@ -169,17 +198,19 @@ class _PromptedVectors(ExportedVectors):
         self._later, self._length = load_later_modules(graphs.folder), graphs.details["max_seq_len"]
 
     def embed(self, texts: Sequence[str]) -> Tensor:
-        return super().embed([self._graphs.details["prompt"] + text for text in texts])
+        details = self._graphs.details
+        return self.embed_with(Prompt(False, details["prompt"], details["prompt_length"]), texts)
+
+    def embed_with(self, prompt: Prompt, texts: Sequence[str]) -> Tensor:
+        self._prompt_length = prompt.length
+        return super().embed([prompt.text + text for text in texts])
 
     def _pool(self, states: Tensor, mask: Tensor) -> Tensor:
         if not self._later:
             return super()._pool(states, mask)
-        details = self._graphs.details
         features = {"token_embeddings": states, "attention_mask": mask}
-        features = nn.Sequential(*self._later)(
-            features | {"prompt_length": details["prompt_length"]}
-        )
-        return limited(features["sentence_embedding"], **details["limits"])
+        features = nn.Sequential(*self._later)(features | {"prompt_length": self._prompt_length})
+        return limited(features["sentence_embedding"], **self._graphs.details["limits"])
 
 
 class _PromptedPairs(ClassifierRunner):
