@@ -131,3 +131,24 @@ def test_sentence_transformers_give_the_same_vectors(make, tokenizer, texts, sta
         for prompt in (None, "query"):
             vectors = (each.encode(texts, prompt_name=prompt) for each in (new, model))
             torch.testing.assert_close(*vectors)
+
+
+def test_a_shorter_per_layer_table_is_trimmed_and_allocated_by_use(make, texts):
+    """As in Gemma 3n, it has no rows for the last ids, which trimming makes a larger share."""
+    tokenizer = make.tokenizer("byte-fallback bpe")
+    sizes = {"vocab_size_per_layer_input": len(tokenizer), "hidden_size_per_layer_input": 64}
+    tokenizer.add_tokens([f"<sound{n}>" for n in range(32)], special_tokens=True)
+    model = make.model(tokenizer, MODELS[-1][0], **MODELS[-1][1] | sizes)
+    trimmed = trim(model, tokenizer, sentences=texts, keep=700)
+    rows, liked = len(trimmed.old_ids), torch.arange(500, 600, 5)
+    assert len(trimmed.model.model.embed_tokens_per_layer.weight) == rows - 32
+    often = torch.zeros(rows).index_fill(0, liked, 1)
+
+    def spare_bits(model, **settings):
+        embpack.quantize_model(model, tokenizer=trimmed.tokenizer, **settings)
+        widths = model.model.embed_tokens_per_layer.table.locate(torch.arange(500, 600))[0].float()
+        return widths[::5].mean() - widths.mean()
+
+    assert spare_bits(embpack.evaluation.twin(trimmed.model), importance=1 + 1000 * often) > 1.5
+    trimmed.model.lm_head.register_forward_hook(lambda head, args, logits: logits + 8 * often)
+    assert spare_bits(trimmed.model) > 1

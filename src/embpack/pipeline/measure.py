@@ -19,6 +19,7 @@ from torch import Tensor
 from embpack import progress
 from embpack.errors import InputError, naming, option
 from embpack.integrations.transformers.experts import has_experts
+from embpack.integrations.transformers.structure import is_further_table
 from embpack.nn import module_kind
 from embpack.pipeline.fisher import BackwardPass, Fisher
 from embpack.pipeline.plan import Plan
@@ -338,10 +339,10 @@ class Meter:
         logits = getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.dim() < 2 or not logits.is_floating_point():
             return
-        # Gemma 3n's per-layer table leaves out the last few ids, which are for images and sound.
         classes = logits.shape[-1]
-        least = classes if logits is output else 0.99 * classes
-        alike = [w for w in self._usage if w.is_table and least <= w.shape[0] <= classes]
+        least = classes if logits is output else 0.99 * classes  # a head may have spare rows
+        alike = [w for w in self._usage if w.is_table and w.shape[0] <= classes]
+        alike = [w for w in alike if w.shape[0] >= least or is_further_table(w.name)]
         tables = list(filter(self._has_row_widths, alike))
         if tables and (logits is not output or any(weight.is_multiplied for weight in alike)):
             shares = predicted_shares(self._padding.drop(logits))

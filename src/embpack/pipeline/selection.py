@@ -8,6 +8,7 @@ from itertools import groupby
 from torch import nn
 
 from embpack.errors import InputError, InputTypeError
+from embpack.integrations.transformers.structure import is_further_table
 from embpack.nn import module_kind
 from embpack.pipeline.overrides import Changes, Matcher, by_module_name, merged, most_specific_last
 from embpack.pipeline.recipes import FLOAT, WEIGHT, Recipe
@@ -57,7 +58,9 @@ class Selection:
             return {shared: importance[glob] for glob in globs for shared in self._named([glob])}
         tables = list(filter(self.is_table, chosen)) if self._request.is_whole else chosen
         fitting = [shared for shared in tables if len(shared.weight) == len(importance)]
-        return dict.fromkeys(fitting or tables[:1], importance)
+        further = (shared for shared in tables if fitting and is_further_table(shared.name))
+        shorter = {shared: importance[: len(shared.weight)] for shared in further}
+        return dict.fromkeys(fitting or tables[:1], importance) | shorter
 
     def _parts(self, module: nn.Module) -> Collection[str]:
         if (context := self._request.recipe_context) is None:

@@ -57,9 +57,14 @@ def token_tables(model: nn.Module) -> list[nn.Module] | None:
         (tokens, _), (rows, width) = float_matrix(inputs).shape, float_matrix(outputs).shape
         if rows == width != tokens:  # DeBERTa names a hidden layer as its output embeddings
             outputs = None
-    further = (m for name, m in model.named_modules() if name.endswith(_FURTHER_TABLES))
+    further = (m for name, m in model.named_modules() if is_further_table(name))
     others = [table for table in further if isinstance(table, nn.Embedding)]
     return [module for module in (inputs, *others, outputs) if module is not None]
+
+
+def is_further_table(name: str) -> bool:
+    """It takes the token table's ids. Gemma 3n's lacks the last, which are for images and sound."""
+    return name.endswith(_FURTHER_TABLES)
 
 
 def unwrapped(model: Any) -> Any:
