@@ -158,7 +158,10 @@ def _special_ids(model: Any) -> list[int]:
     config = getattr(model, "config", None)
     fields = vars(config) | vars(config.get_text_config()) if config else {}
     named = (v for k, v in fields.items() if k.endswith(("_token_id", "_token_index")))
-    return [index for index in tree_leaves(list(named)) if isinstance(index, int)]
+    # Gemma 3n's last ids are for images and sound, and its own call embeds them by other tables.
+    media = range(fields.get("vocab_size_per_layer_input", 0), fields.get("vocab_size") or 0)
+    ids = [index for index in tree_leaves(list(named)) if isinstance(index, int)]
+    return [*ids, *media] if media.start else ids
 
 
 def padded(tokenized: Mapping[str, Any], pad: int | None, side: str = "right") -> dict[str, Tensor]:

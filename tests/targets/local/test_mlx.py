@@ -6,9 +6,11 @@ import torch
 import transformers
 
 import embpack
+from embpack.nn import module_kind
 from embpack.nn.swap import packed_tables
 from embpack.targets import open_exported, overhead, refusal_of, run_export
 from embpack.targets.checks import agreement_db
+from embpack.targets.mlx.tables import unread_weights
 
 mx = pytest.importorskip("mlx.core")
 mlx_lm = pytest.importorskip("mlx_lm")
@@ -22,6 +24,9 @@ def _no_compiler(monkeypatch):
 
 
 ROTATION = {"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0}
+DELTA = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+DELTA |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+DELTA |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 FAMILIES = {
     "llama": {"rope_parameters": ROTATION, "tie_word_embeddings": True},
     "qwen2": {"rope_parameters": {"rope_theta": 50.0}},
@@ -39,6 +44,17 @@ FAMILIES = {
         "vocab_size_per_layer_input": 400,
         "layer_types": ["sliding_attention", "full_attention"],
     },
+    "gemma3n_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0],
+        "head_dim": 32,
+        "laurel_rank": 32,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": 400,
+    },
+    "qwen3_5_text": DELTA,
     "phi3": {},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "granitemoehybrid": {
@@ -62,9 +78,8 @@ def agreement(model, folder, tokens=20):
     """In float32, where only another function would differ."""
     loaded, ids = mlx_lm.load(str(folder))[0], torch.randint(400, (1, tokens))
     loaded.set_dtype(mx.float32)
-    return agreement_db(
-        model.float()(ids).logits, torch.tensor(np.array(loaded(mx.array(ids.numpy()))))
-    )
+    found = loaded(mx.array(ids.numpy()), cache=mlx_lm.models.cache.make_prompt_cache(loaded))
+    return agreement_db(model.float()(ids).logits, torch.tensor(np.array(found)))
 
 
 def packed_bytes(folder):
@@ -75,11 +90,14 @@ def packed_bytes(folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_mlx_lm_gives_the_packed_models_logits(tmp_path, tiny, tokenizers, family):
-    model = tiny.pack(tiny(family, **FAMILIES[family]).bfloat16(), target="mlx")
-    exported = export(model, tokenizers["bytes"], tmp_path)
+    model = tiny(family, **FAMILIES[family]).bfloat16()
+    matrices = (name for name, m in model.named_modules() if module_kind(m) and "coefs" not in name)
+    exported = export(tiny.pack(model, *matrices, target="mlx"), tokenizers["bytes"], tmp_path)
     assert {check.status for check in exported.checks} == {"passed"}
-    assert agreement(model, exported.path) > 40
-    assert packed_bytes(exported.path) == sum(t.nbytes for t in packed_tables(model).values())
+    assert agreement(model, exported.path) > (30 if family == "qwen3_5_text" else 40)
+    zeros = sum(x.numel() * 3 // 8 for x in unread_weights(model).values() if x.dim() > 1)
+    held = sum(table.nbytes for table in packed_tables(model).values())
+    assert packed_bytes(exported.path) == held + zeros
 
 
 def test_each_module_keeps_its_own_width_and_exact_values(tmp_path, tiny, tokenizers):
@@ -149,24 +167,26 @@ def test_a_longrope_folder_passes(tmp_path, tiny, tokenizers, window):
     assert agreement(model, exported.path, 90) > 40
 
 
-def test_a_model_with_media_encoders_goes_for_its_text(tmp_path, tiny, tokenizers):
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5_moe"])
+def test_a_model_with_media_encoders_goes_for_its_text(tmp_path, tiny, tokenizers, family):
     small = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Gemma4Config(
-        text_config=tiny("gemma4_text", **FAMILIES["gemma4_text"]).config,
-        vision_config=small
-        | {"intermediate_size": 32, "num_key_value_heads": 2, "position_embedding_size": 16},
-        audio_config=small | {"output_proj_dims": 32, "subsampling_conv_channels": [8, 8]},
-    )
+    if family == "gemma4":
+        config = transformers.Gemma4Config(
+            text_config=tiny("gemma4_text", **FAMILIES["gemma4_text"]).config,
+            vision_config=small
+            | {"intermediate_size": 32, "num_key_value_heads": 2, "position_embedding_size": 16},
+            audio_config=small | {"output_proj_dims": 32, "subsampling_conv_channels": [8, 8]},
+        )
+    else:
+        experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        text = tiny("qwen3_5_moe_text", **DELTA, **experts, shared_expert_intermediate_size=32)
+        vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 64}
+        config = transformers.Qwen3_5MoeConfig(text_config=text.config, vision_config=vision)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
-    shipped = embpack.ship(
-        model,
-        tmp_path / "mlx",
-        target="mlx",
-        tokenizer=tokenizers["bytes"],
-        fast=True,
-        max_kl=9,
-        size="8bpw",
-    )
+    size = sum(parameter.numel() for parameter in model.get_decoder().parameters()) + 25_000
+    options = {"tokenizer": tokenizers["bytes"], "fast": True, "max_kl": 9, "size": size}
+    shipped = embpack.ship(model, tmp_path / "mlx", target="mlx", **options)
+    assert 0.85 * size < shipped.nbytes <= size
     assert agreement(shipped.model, shipped.exported.path) > 30
 
 

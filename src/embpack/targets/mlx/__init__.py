@@ -17,13 +17,14 @@ from torch import Tensor, nn
 
 from embpack.errors import InputError, MissingExtraError
 from embpack.extras import require
+from embpack.formats.targets import Contents
 from embpack.integrations.transformers.structure import sliding_window
-from embpack.nn import float_matrix
+from embpack.nn import float_matrix, module_kind
 from embpack.nn.swap import packed_tables
 from embpack.targets.base import ExportJob, Target
 from embpack.targets.checks import Check
 from embpack.targets.files import ExportRecord, Matrix, write_json
-from embpack.targets.mlx.tables import FORMATS, mlx_weights, stored_matrices
+from embpack.targets.mlx.tables import FORMATS, mlx_weights, stored_matrices, unread_weights
 from embpack.tasks.causal import Generation
 from embpack.tasks.runners import DEFAULT_SEQ_LEN, PREFILL_BLOCK, CachedRunner
 from embpack.tasks.tracing import float32_copy
@@ -31,6 +32,10 @@ from embpack.tasks.tracing import float32_copy
 _RECORD_BYTES = 128  # a tensor's entry in the header, beside its name
 # Experts are stacked, and their fused projection is cut in two: two stand for them all.
 _LATER_EXPERT = re.compile(r"_proj\.([2-9]|\d\d+)\.")
+# mlx-lm knows these only as the text part of a model with media encoders.
+_TEXT_PARTS = ("gemma3n_text", "qwen3_5_text", "qwen3_5_moe_text")
+# These add 1 to their weights, and mlx-lm stores the sum.
+_SHIFTED_NORMS = ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3NextRMSNorm")
 _GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
 
 
@@ -55,6 +60,8 @@ def _older_spellings(config: dict[str, Any]) -> dict[str, Any]:
     older["vocab_size"] = (config.get("text_config") or {}).get("vocab_size")
     if {"sliding_attention", "full_attention"} == set(layers := config.get("layer_types") or ()):
         older["sliding_window_pattern"] = layers.index("full_attention") + 1
+    if {"linear_attention", "full_attention"} == set(layers):
+        older["full_attention_interval"] = layers.index("full_attention") + 1
     if config.get("model_type") == "gemma4_text":
         older.pop("rope_scaling", None)  # mlx-lm reads the new key, and transformers refuses both
         own = config | next(iter((config.get("per_layer_config") or {}).values()), {})
@@ -82,6 +89,8 @@ def mlx_config(network: Any) -> dict[str, Any]:
     fields.pop("_name_or_path", None)
     aliases = network.config.attribute_map.items()  # mlx-lm may know a field by its older name
     fields = {alias: fields[name] for alias, name in aliases if name in fields} | fields
+    if (kind := fields["model_type"]) in _TEXT_PARTS:
+        fields = {"model_type": kind.removesuffix("_text"), "text_config": fields}
     return _readable(fields) | {"architectures": [type(network).__name__], "dtype": "bfloat16"}
 
 
@@ -130,6 +139,16 @@ def _rotating_as_mlx_lm(network: Any) -> Any:
     return network
 
 
+def _overhead(network: Any, state: dict[str, Tensor]) -> int:
+    """The header, where a matrix is three tensors; unread zeros; latent attention's float half."""
+    unread = unread_weights(network)
+    state = {n: x for n, x in (state | unread).items() if not _LATER_EXPERT.search(n)}
+    header = ((_RECORD_BYTES + len(n)) * (3 if x.dim() > 1 else 1) for n, x in state.items())
+    zeros = (x.numel() * 3 // 8 if x.dim() > 1 else 2 * len(x) for x in unread.values())
+    turned = (m for name, m in network.named_modules() if name.endswith(".kv_b_proj"))
+    return sum(header) + sum(zeros) + sum(2 * float_matrix(module).numel() for module in turned)
+
+
 class MlxRunner(CachedRunner):
     def __init__(self, path: Path) -> None:
         self.model, _, config = require("mlx_lm", "mlx").load(str(path), return_config=True)
@@ -174,11 +193,27 @@ class Mlx(Target):
         return None
 
     def overhead(self, job: ExportJob) -> int:
-        """The header, in which a matrix is three tensors, and latent attention's float half."""
-        state = {n: x for n, x in job.packed.state_dict().items() if not _LATER_EXPERT.search(n)}
-        header = ((_RECORD_BYTES + len(n)) * (3 if x.dim() > 1 else 1) for n, x in state.items())
-        turned = (m for name, m in job.packed.named_modules() if name.endswith(".kv_b_proj"))
-        return sum(header) + sum(2 * float_matrix(module).numel() for module in turned)
+        return _overhead(job.packed, job.packed.state_dict())
+
+    def contents(self, job: ExportJob) -> Contents | None:
+        """mlx-lm drops a model's media encoders, so they get no share of a size."""
+        model: Any = job.packed
+        if not job.is_causal or model.config.get_text_config() is model.config:
+            return None
+        text = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
+        modules = dict(model.named_modules(remove_duplicate=False))
+        owners = {name: modules[name.rpartition(".")[0]] for name in model.state_dict()}
+        state = {name: x for name, x in model.state_dict().items() if owners[name] in text}
+        matrices = {m: 2 * float_matrix(m).numel() for m in text if module_kind(m)}
+        floats = (x for name, x in state.items() if owners[name] not in matrices or x.dim() == 1)
+        weights = {id(x): x.numel() for module in text for x in module.parameters()}
+        return Contents(
+            overhead=_overhead(model, state) + sum(4 * x.numel() for x in floats),
+            matrices=matrices,
+            narrowed={},
+            weights=sum(weights.values()),
+            has_tied_twice=False,
+        )
 
     def write(self, job: ExportJob, path: Path) -> dict[str, Any]:
         model: Any = job.packed
@@ -198,6 +233,7 @@ class Mlx(Target):
         job.tokenizer.save_pretrained(path)
         held = sum(table.nbytes for table in packed_tables(model).values())
         floats = sum(4 * parameter.numel() for parameter in model.parameters())
+        floats += sum(zeros.numel() for zeros in unread_weights(model).values())
         grown = max(0, sum(array.nbytes for array in arrays.values()) - held - floats)
         return details | {"grown": grown}
 
@@ -232,8 +268,10 @@ class Mlx(Target):
         return 40  # some of its families approximate an activation function
 
     def round_like_runtime(self, job: ExportJob, model: nn.Module, record: ExportRecord) -> None:
-        for parameter in model.parameters():
-            parameter.data = parameter.data.bfloat16().float()
+        for module in model.modules():
+            shift = type(module).__name__ in _SHIFTED_NORMS
+            for parameter in module.parameters(recurse=False):
+                parameter.data = (parameter.data + shift).bfloat16().float() - float(shift)
 
     def in_pytorch(self, job: ExportJob) -> None:
         """Nothing is traced: mlx-lm has its own code for each family."""

@@ -113,8 +113,19 @@ class RowNumbers:
         return _Packed(weight, scales, biases, size, bits)
 
 
-def _checkpoint(network: Any, rows: RowNumbers) -> dict[str, Tensor]:
-    """As transformers would save the float model. Whatever is packed is int32 row numbers."""
+def unread_weights(network: Any) -> dict[str, Tensor]:
+    """Zeros that mlx-lm's Gemma 3n loads for layers that take another's keys and values."""
+    config, zeros = network.config.get_text_config(), {}
+    for name, module in network.named_modules() if config.model_type == "gemma3n_text" else ():
+        if getattr(module, "is_kv_shared_layer", False) and not hasattr(module, "k_proj"):
+            matrix = config.num_key_value_heads * config.head_dim, config.hidden_size
+            shapes = {"k_proj": matrix, "v_proj": matrix, "k_norm": (config.head_dim,)}
+            zeros |= {f"{name}.{k}.weight": torch.zeros(()).expand(v) for k, v in shapes.items()}
+    return zeros
+
+
+def _layouts(network: Any, rows: RowNumbers) -> Iterator[dict[str, Tensor]]:
+    """The ways that a family's checkpoints are published. What is packed is int32 row numbers."""
     listings = network.named_buffers, network.named_parameters
     own = {name: x.detach() for each in listings for name, x in each(remove_duplicate=False)}
     with torch.device("meta"):
@@ -129,11 +140,16 @@ def _checkpoint(network: Any, rows: RowNumbers) -> dict[str, Tensor]:
         if id(blank) not in seen:  # a tied head is saved once
             state[name] = own[name] if name in own else _fused_experts(name, blank, own, skeleton)
         seen.add(id(blank))
-    state = as_checkpoint(skeleton, state)
+    state |= unread_weights(network)
+    saved = as_checkpoint(skeleton, dict(state))
     if network.config.model_type == "gpt_oss":  # mlx-lm knows only the MXFP4 release's layout
-        experts = [name for name, tensor in state.items() if tensor.dim() == 3]
-        state.update({f"{name}.weight": state.pop(name).mT for name in experts})
-    return state
+        experts = [name for name, tensor in saved.items() if tensor.dim() == 3]
+        saved.update({f"{name}.weight": saved.pop(name).mT for name in experts})
+    yield saved
+    base = f"{network.base_model_prefix}."
+    yield {name.removeprefix(base): tensor for name, tensor in saved.items()}  # GPT-2
+    yield state  # Qwen3.5, whose experts stay fused
+    yield {name.replace(base, f"{base}language_model.", 1): x for name, x in state.items()}
 
 
 def _fused_experts(name: str, blank: Tensor, own: dict[str, Tensor], skeleton: Any) -> Tensor:
@@ -175,14 +191,18 @@ def _placed(
     network: Any, rows: RowNumbers, make_model: Callable[[], Any]
 ) -> tuple[Any, Arrays, Arrays]:
     """mlx-lm's model, and the values and the row numbers by the names of its parameters."""
-    pairs = {name: _as_arrays(each, rows) for name, each in _checkpoint(network, rows).items()}
     problems = []
-    for prefix in ("", f"{network.base_model_prefix}."):  # GPT-2's own checkpoints have none
+    for layout in _layouts(network, rows):
+        pairs = {name: _as_arrays(tensor, rows) for name, tensor in layout.items()}
         models = make_model(), make_model()  # `sanitize` may change its model
-        values, numbers = (
-            _sanitized(model, {n.removeprefix(prefix): pair[i] for n, pair in pairs.items()})
-            for i, model in enumerate(models)
-        )
+        try:
+            values, numbers = (
+                _sanitized(model, {name: pair[i] for name, pair in pairs.items()})
+                for i, model in enumerate(models)
+            )
+        except KeyError as error:  # it looks for a name of another layout
+            problems.append([(str(error), ())] * len(layout))
+            continue
         found = {name: tuple(array.shape) for name, array in values.items()}
         if not (differing := found.items() ^ _shapes(models[0]).items()):
             return models[0], values, numbers
@@ -211,6 +231,10 @@ def mlx_weights(
             packed = rows.packed(whole)._asdict()
             settings[path] = {key: packed.pop(key) for key in ("group_size", "bits")}
             arrays |= {f"{path}.{key}": array for key, array in packed.items()}
+        elif can_pack and value.shape[-1] % 32 == 0 and not value.any():  # in the fewest bytes
+            settings[path] = {"group_size": 32, "bits": 2}
+            zeros = mx.quantize(value.astype(mx.bfloat16), **settings[path])
+            arrays |= {f"{path}.{k}": x for k, x in zip(_Packed._fields, zeros, strict=False)}
         else:
             rounds = may_round(name) and mx.issubdtype(value.dtype, mx.floating)
             arrays[name] = value.astype(mx.bfloat16) if rounds else value
