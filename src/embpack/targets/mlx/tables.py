@@ -115,7 +115,7 @@ class RowNumbers:
 
 def unread_weights(network: Any) -> dict[str, Tensor]:
     """Zeros that mlx-lm's Gemma 3n loads for layers that take another's keys and values."""
-    config, zeros = network.config.get_text_config(), {}
+    config, zeros = network.config.get_text_config(), dict[str, Tensor]()
     for name, module in network.named_modules() if config.model_type == "gemma3n_text" else ():
         if getattr(module, "is_kv_shared_layer", False) and not hasattr(module, "k_proj"):
             matrix = config.num_key_value_heads * config.head_dim, config.hidden_size
@@ -191,7 +191,7 @@ def _placed(
     network: Any, rows: RowNumbers, make_model: Callable[[], Any]
 ) -> tuple[Any, Arrays, Arrays]:
     """mlx-lm's model, and the values and the row numbers by the names of its parameters."""
-    problems = []
+    problems: list[list[tuple[str, tuple[int, ...]]]] = []
     for layout in _layouts(network, rows):
         pairs = {name: _as_arrays(tensor, rows) for name, tensor in layout.items()}
         models = make_model(), make_model()  # `sanitize` may change its model
