@@ -1,6 +1,6 @@
 // One request to transformers.js, under Node or in a page.
-export async function answer({ pipeline }, { model, task, texts, output, sound }) {
-  const pipe = await pipeline(task, model);
+export async function answer({ pipeline }, { model, task, texts, output, sound }, options) {
+  const pipe = await pipeline(task, model, options);
   const inputs = sound
     ? await pipe.processor(Float32Array.from(sound))
     : pipe.tokenizer(output === "ids" ? texts[0] : texts, { padding: true });

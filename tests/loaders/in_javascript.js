@@ -6,28 +6,57 @@ import { chromium } from "playwright-core";
 import { answer } from "./answer.js";
 
 transformers.env.allowRemoteModels = false;
-let browser;
+let browser, gpuPage;
+// WebGPU runs on Chromium's software adapter, so the tests need no GPU.
+const args = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader", "--disable-quic"];
+const verbose = { logSeverityLevel: 0 };
 
 async function open(url) {
-  browser ??= await chromium.launch({ executablePath: process.argv[2] });
+  browser ??= await chromium.launch({ executablePath: process.argv[2], args });
   const page = await browser.newPage();
   page.setDefaultTimeout(300_000);
   await page.goto(url);
   return page;
 }
 
+function answerIn(page, request, options) {
+  return page.evaluate(async ([request, options]) => {
+    const library = await import("/node_modules/@huggingface/transformers/dist/transformers.min.js");
+    Object.assign(library.env, { allowRemoteModels: false, allowLocalModels: true, localModelPath: "/" });
+    library.env.backends.onnx.wasm.wasmPaths = `${location.origin}/node_modules/onnxruntime-web/dist/`;
+    return (await import("/answer.js")).answer(library, request, options);
+  }, [request, options]);
+}
+
+// The result of `work`, and the lines of ONNX Runtime's log that say where each node runs.
+async function withPlacements({ url }, work) {
+  gpuPage ??= await open(url);
+  const log = [];
+  gpuPage.removeAllListeners("console").on("console", (message) => log.push(message.text()));
+  const result = await work(gpuPage);
+  return [result, log.filter((line) => line.includes("VerifyEachNodeIsAssignedToAnEp"))];
+}
+
 const loaders = {
   node: (request) => answer(transformers, { ...request, model: request.folder }),
 
-  async chromium(request) {
-    const page = await open(request.url);
-    return page.evaluate(async (request) => {
-      const library = await import("/node_modules/@huggingface/transformers/dist/transformers.min.js");
-      Object.assign(library.env, { allowRemoteModels: false, allowLocalModels: true, localModelPath: "/" });
-      library.env.backends.onnx.wasm.wasmPaths = `${location.origin}/node_modules/onnxruntime-web/dist/`;
-      return (await import("/answer.js")).answer(library, request);
-    }, request);
-  },
+  chromium: async (request) => answerIn(await open(request.url), request),
+
+  webgpu: (request) =>
+    withPlacements(request, (page) => answerIn(page, request, { device: "webgpu", session_options: verbose })),
+
+  // ONNX Runtime alone. Each feed is its type, values and shape.
+  webgpu_session: (request) =>
+    withPlacements(request, (page) =>
+      page.evaluate(async ([{ file, feeds }, verbose]) => {
+        const ort = await import("/node_modules/onnxruntime-web/dist/ort.webgpu.min.mjs");
+        const session = await ort.InferenceSession.create(file, { executionProviders: ["webgpu"], ...verbose });
+        const given = Object.entries(feeds).map(([name, feed]) => [name, new ort.Tensor(...feed)]);
+        const outputs = await session.run(Object.fromEntries(given));
+        await session.release();
+        return session.outputNames.map((name) => Array.from(outputs[name].data));
+      }, [request, verbose]),
+    ),
 
   // Types a query into the example page, and reads its ranking.
   async page({ url, query, screenshot }) {

@@ -5,6 +5,7 @@ The models are small and random, with the tokenizers and settings of real ones.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import threading
@@ -13,6 +14,8 @@ from functools import cache, partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import onnx
+import onnx_ir as ir
 import pytest
 import sentence_transformers as st
 import torch
@@ -24,7 +27,11 @@ from embpack.nn import QuantizedEmbedding, QuantizedLinear, float_matrix, module
 from embpack.nn.swap import swap_tables
 from embpack.targets import run_export
 from embpack.targets.checks import agreement_db
+from embpack.targets.onnx import tables
 from embpack.targets.onnx.convert import OLDEST
+from embpack.targets.onnx.nodes import Nodes, finish, save_model
+from embpack.targets.onnx.rounding import Rounding
+from embpack.tasks.encoder import encoder_of
 
 HERE = Path(__file__).parent
 LOADERS = HERE.parents[1] / "build" / "loaders"
@@ -54,17 +61,22 @@ CASES = {
     "masked": (BERT, "ForMaskedLM", "logits"),
     "llama": (SMOL, "ForCausalLM", "ids"),
     "portable": (SMOL, "ForCausalLM", "ids"),
+    "few-tokens": (SMOL, "ForCausalLM", "ids"),
+    "few-tokens-portable": (SMOL, "ForCausalLM", "ids"),
     "t5": ("google-t5/t5-small", "ForSeq2SeqLM", "ids"),
     "whisper": ("openai/whisper-tiny", "ForSpeechSeq2Seq", "ids"),
 }
 PIPELINES = ["sentence", "dense", "sparse", "reranker"]
-TASKS = [case for case in CASES if case not in [*PIPELINES, "portable"]]
+FEW_TOKENS = ["few-tokens", "few-tokens-portable"]  # a whole head takes long on a software GPU
+TASKS = [case for case in CASES if case not in [*PIPELINES, "portable", *FEW_TOKENS]]
 
 
 def float_model(case, folder):
     source, head, _ = CASES[case]
     config = transformers.AutoConfig.from_pretrained(source, **SIZES[source])
     config.num_labels = {"reranker": 1, "answers": 2}.get(case, 9)
+    if case in FEW_TOKENS:
+        config.vocab_size = 512
     if case == "reranker":  # so that its scores differ by more than rounding
         config.initializer_range = 0.15
     torch.manual_seed(0)
@@ -136,7 +148,7 @@ def exported(site, tmp_path_factory):
     def export(case):
         source, output = tmp_path_factory.mktemp(case), CASES[case][2]
         model = pack(float_model(case, source), is_encoder=output != "ids")
-        result = run_export(model, None, site[0] / case, target="onnx", portable=case == "portable")
+        result = run_export(model, None, site[0] / case, target="onnx", portable="portable" in case)
         request = {"folder": str(result.path), "model": case, "url": site[1], "task": result.task}
         request |= {"lines": result.loading_lines, "texts": TEXTS, "output": output}
         request |= {"sound": SOUND} if case == "whisper" else {}
@@ -166,7 +178,7 @@ def ask():
             return process
 
         def send(loader, request, release=None):
-            process = worker(loader in ("node", "chromium", "page"), release)
+            process = worker(loader.startswith(("node", "chromium", "webgpu", "page")), release)
             print(json.dumps(request | {"loader": loader}), file=process.stdin, flush=True)
             answer = json.loads(process.stdout.readline())
             assert "error" not in answer, answer["error"]
@@ -203,13 +215,112 @@ def assert_generated(model, tokenizer, request, ids):
     ],
 )
 def test_a_loader_gives_the_packed_model_s_results(exported, ask, loader, case):
-    model, tokenizer, request = exported(case)
-    found = ask(loader, request)
+    assert_results(*exported(case), ask(loader, exported(case)[2]))
+
+
+def assert_results(model, tokenizer, request, found):
     if request["output"] == "ids":
         return assert_generated(model, tokenizer, request, found)
-    inner = model[0].auto_model if case in PIPELINES else model
+    inner = model[0].auto_model if request["model"] in PIPELINES else model
     expected = inner(**tokenizer(TEXTS, padding=True, return_tensors="pt"))[request["output"]][0]
     assert agreement_db(expected, torch.tensor(found)) > 25
+
+
+def may_stay_on_the_cpu(file):
+    """The nodes that work out sizes, masks and positions: no weight reaches them."""
+    nodes, reached = onnx.load(file).graph.node, set()
+    for node in nodes:
+        reads = (name in reached or name.endswith((".codes", ".integers")) for name in node.input)
+        if node.op_type != "Shape" and any(reads):
+            reached.update(node.output)
+    return {node.name for node in nodes if reached.isdisjoint(node.output)}
+
+
+def assert_on_webgpu(log, files):
+    if any("All nodes placed on [WebGpu" in line for line in log):  # which lists none
+        return
+    placed, provider = {"CPU": set(), "WebGpu": set()}, None
+    for line in log:
+        if heading := re.search(r"placed on \[(\w+)ExecutionProvider", line):
+            provider = heading[1]
+        elif node := re.search(r"\] +(\w+) \((.*)\)", line):
+            placed[provider].add(node.groups())
+    assert any(operator.startswith("MatMul") for operator, _ in placed["WebGpu"])
+    allowed = set().union(*map(may_stay_on_the_cpu, files))
+    assert not [node for node in placed["CPU"] if node[1] not in allowed]
+
+
+@pytest.mark.parametrize("case", ["sentence", "llama"])
+def test_the_layers_run_on_webgpu(exported, ask, case):
+    request = exported(case)[2]
+    found, log = ask("webgpu", request)
+    assert_results(*exported(case), found)
+    assert_on_webgpu(log, Path(request["folder"]).glob("onnx/*.onnx"))
+
+
+def run_on_webgpu(ask, site, file, feeds):
+    """Each output, flat."""
+    feeds = {
+        name: [str(x.numpy().dtype), x.flatten().tolist(), x.shape] for name, x in feeds.items()
+    }
+    found, log = ask("webgpu_session", {"url": site[1], "file": f"/{file}", "feeds": feeds})
+    assert_on_webgpu(log, [site[0] / file])
+    return [torch.tensor(values, dtype=torch.float32) for values in found]
+
+
+@pytest.mark.parametrize("case", FEW_TOKENS)
+def test_a_left_padded_batch_continues_on_webgpu(exported, ask, site, case):
+    model, ids = exported(case)[0], torch.arange(100, 136).view(3, 12)
+    mask = (torch.arange(12) >= torch.tensor([[0], [2], [7]])).long()
+    positions, past, logits = (mask.cumsum(1) - 1).clamp(min=0), [torch.zeros(0)] * 2, []
+    for start, stop in ((0, 11), (11, 12)):
+        feeds = {"input_ids": ids[:, start:stop], "position_ids": positions[:, start:stop]}
+        feeds["attention_mask"] = mask[:, :stop]
+        for part, values in zip(("key", "value"), past, strict=True):
+            feeds[f"past_key_values.0.{part}"] = values.view(3, 1, start, 32)
+        new, *past = run_on_webgpu(ask, site, f"{case}/onnx/model.onnx", feeds)
+        logits.append(new.view(3, stop - start, -1))
+    expected = model(input_ids=ids, attention_mask=mask, position_ids=positions).logits
+    assert agreement_db(expected[mask.bool()], torch.cat(logits, 1)[mask.bool()]) > 25
+
+
+@pytest.mark.parametrize(
+    ("bits", "grid", "width", "group"),
+    [
+        (4, "symmetric", 256, 32),
+        (4, "offset", 172, 48),
+        (4, "zero_point", 256, 64),
+        (2, "centered", 256, 32),
+        (8, "symmetric", 50, "row"),
+        (8, "zero_point", 256, 32),
+    ],
+)
+def test_each_form_of_a_table_runs_on_webgpu(ask, site, bits, grid, width, group):
+    torch.manual_seed(0)
+    weight, x = torch.randn(48, width), torch.randn(1, 5, width)
+    weight[:, 7] = 0
+    table = embpack.quantize(weight, bits=bits, group_size=group, grid=grid)
+    feeds = {"ids": torch.tensor([47, 0, 5]), "x": x, "huge": x + 300 * (torch.arange(width) == 7)}
+    given = [ir.val(n, ir.DataType.from_numpy(v.numpy().dtype), v.shape) for n, v in feeds.items()]
+    graph = ir.Graph(given, [], nodes=[], opset_imports={"": 21}, name="forms")
+    nodes, (ids, plain, huge) = Nodes(graph), given
+    blocks, rows = (
+        tables.StoredBlocks(nodes, f"table_{multiplied}", table, multiplied=multiplied)
+        for multiplied in (True, False)
+    )
+    product = partial(tables.block_product, blocks, accuracy_level=tables.INT8_ACTIVATIONS)
+    wide = tables.in_two_parts(blocks, huge, Rounding().wide_block(table), product)
+    lookup, integer = tables.standard_lookup(blocks, ids), tables.integer_product(rows, plain)
+    graph.outputs.extend([lookup, product(plain), integer, wide])
+    finish(model := ir.Model(graph, ir_version=10))
+    save_model(model, site[0] / (file := f"{bits}_{grid}.onnx"))
+    weight = table.dequantize()
+    expected = [weight[feeds["ids"]], x @ weight.T, x @ weight.T, feeds["huge"] @ weight.T]
+    found = run_on_webgpu(ask, site, file, feeds)
+    for name, wanted, values in zip(
+        ("lookup", "block", "integer", "wide"), expected, found, strict=True
+    ):
+        assert agreement_db(wanted.flatten(), values) > 30, name
 
 
 @pytest.mark.parametrize("case", PIPELINES)
@@ -233,11 +344,28 @@ def run_printed(request, before, after):
 
 @pytest.mark.parametrize("case", ["sentence", "dense"])
 def test_the_printed_lines_give_the_model_s_own_vectors(exported, case):
-    (model, _, request), texts = exported(case), [TEXTS[0], "Köln is north."]
+    (model, _, request), texts = exported(case), [TEXTS[0], "Köln is north.", TEXTS[1] * 20]
     found = torch.tensor(run_printed(request, f"const texts = {json.dumps(texts)};", "vectors"))
     expected = model.encode(texts, convert_to_tensor=True)
     assert agreement_db(expected, found) > 25
     assert agreement_db(expected[0] - expected[1], found[0] - found[1]) > 15
+
+
+@pytest.mark.parametrize("case", ["encoder", "t5"])
+def test_a_text_that_transformers_js_cuts_keeps_its_closing_token(exported, case):
+    (model, tokenizer, request), text = exported(case), TEXTS[1] * 60
+    inputs = tokenizer(text, truncation=True, return_tensors="pt")
+    assert inputs["input_ids"].shape == (1, 512)
+    expected, states = encoder_of(model)(**inputs)[0], "(await pipe(text))"
+    if case == "t5":  # whose pipeline gives only text
+        feeds = "Object.entries(pipe.tokenizer(text, { truncation: true }))"
+        feeds = f"Object.fromEntries({feeds}.map(([name, x]) => [name, x.ort_tensor]))"
+        states = f"new Tensor((await pipe.model.sessions.model.run({feeds})).last_hidden_state)"
+    given = (
+        f'import {{ Tensor }} from "@huggingface/transformers"; const text = {json.dumps(text)};'
+    )
+    found = run_printed(request, given, f"{states}.tolist()[0].at(-1)")
+    assert agreement_db(expected[0, -1], torch.tensor(found)) > 25
 
 
 def test_the_printed_lines_give_a_reranker_s_scores(exported):
@@ -303,9 +431,10 @@ def test_no_release_runs_a_tied_table_wrongly(ask, tmp_path, bits, grid, portabl
             assert agreement_db(model(ids)[0], torch.tensor(found)) > 35, release
 
 
-def test_the_example_page_searches_in_chromium(exported, ask, site):
-    (site[0] / "model").symlink_to(exported("sentence")[2]["folder"])
+@pytest.mark.parametrize(("choice", "device"), [("", "webgpu"), ("?device=wasm", "wasm")])
+def test_the_example_page_searches_in_chromium(exported, ask, site, choice, device):
+    shutil.copytree(exported("sentence")[2]["folder"], site[0] / "model", dirs_exist_ok=True)
     query = "Interest rates rose by half a point."
-    status, best, *others = ask("page", {"url": f"{site[1]}search.html", "query": query})
-    assert status.startswith("Searched 9 sentences")
+    status, best, *others = ask("page", {"url": f"{site[1]}search.html{choice}", "query": query})
+    assert status.startswith(f"Searched 9 sentences on {device}")
     assert (best, len(others)) == (query, 4)

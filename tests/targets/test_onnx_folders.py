@@ -1,10 +1,12 @@
 """Folders in ONNX Runtime itself. tests/loaders opens them in the stock loaders."""
 
+import copy
 import json
 from collections import Counter
 
 import pytest
 import torch
+from tokenizers.processors import TemplateProcessing
 from torch import nn
 
 import embpack
@@ -15,10 +17,14 @@ from embpack.targets import open_exported, overhead, refusal_of, run_export
 from embpack.targets.checks import agreement_db
 from embpack.targets.export import planned_job
 from embpack.targets.onnx import Onnx
+from embpack.targets.onnx.nodes import Nodes, finish
 from embpack.targets.onnx.runtime import open_session, run_session
+from embpack.targets.onnx.truncation import close_cut_texts
+from embpack.tasks.interface import padded
 from embpack.tasks.tracing import float32_copy
 
 onnx = pytest.importorskip("onnx")
+ir = pytest.importorskip("onnx_ir")
 ort = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
 
@@ -116,10 +122,13 @@ def sentence_model(random_model, word_tokenizer, tmp_path):
 
 def test_a_sentence_model_s_folder_keeps_its_settings(sentence_model, tmp_path):
     exported = run_export(sentence_model, None, tmp_path / "web", target="onnx")
-    found = operators(exported.path)
-    assert found.pop("com.microsoft::MatMulIntegerToFloat") == 6
-    assert found["Sum"] == found["LayerNormalization"] == 3  # an Add would be fused with its norm
-    assert not any("::" in name for name in found)
+    assert not any("::" in name for name in operators(exported.path))
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+    ort.InferenceSession(exported.path / "onnx/model.onnx", options)
+    loaded = Counter(node.op_type for node in onnx.load(tmp_path / "loaded.onnx").graph.node)
+    assert (loaded["MatMulIntegerToFloat"], loaded["DequantizeLinear"]) == (6, 0)
+    assert loaded["LayerNormalization"] == 3  # none is fused with its Add
     assert 'backend="onnx", truncate_dim=12' in exported.loading_lines[1]
     ids = torch.tensor([[7, 8, 20, 30, 40]])
     feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
@@ -127,12 +136,40 @@ def test_a_sentence_model_s_folder_keeps_its_settings(sentence_model, tmp_path):
     expected = sentence_model.encode(["w20 w30 w40"], convert_to_tensor=True)
     assert agreement_db(expected, vectors["sentence_embedding"]) > 25
     settings = json.loads((exported.path / "config_sentence_transformers.json").read_text())
+    assert (
+        json.loads((exported.path / "tokenizer_config.json").read_text())["model_max_length"] == 9
+    )
     assert settings["prompts"][settings["default_prompt_name"]] == "w7 w8 "
     features = {"token_embeddings": torch.randn(2, 5, 32), "attention_mask": torch.ones(2, 5)}
     features["prompt_length"] = 2
     own, saved = list(sentence_model)[1:], load_later_modules(exported.path)
     own, saved = (nn.Sequential(*parts)(dict(features)) for parts in (own, saved))
     torch.testing.assert_close(saved["sentence_embedding"], own["sentence_embedding"])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_text_that_was_cut_with_its_closing_tokens_gets_them_back(
+    random_model, word_tokenizer, side
+):
+    """As transformers.js cuts. tests/loaders runs that."""
+    tokenizer = copy.deepcopy(word_tokenizer)
+    tokenizer.model_max_length = 6
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "w3 $A w4 w5", special_tokens=[(f"w{n}", n) for n in (3, 4, 5)]
+    )
+    names = ("input_ids", "attention_mask")
+    inputs = [ir.val(name, ir.DataType.INT64, ["batch", "tokens"]) for name in names]
+    nodes = Nodes(graph := ir.Graph(inputs, [], nodes=[], opset_imports={"": 21}, name="ids"))
+    graph.outputs.append(nodes("Identity", inputs[0]))
+    job = planned_job(random_model("bert"), Onnx(), folder=True, tokenizer=tokenizer)
+    close_cut_texts(nodes, job)
+    finish(model := ir.Model(graph, ir_version=10))
+    session = ort.InferenceSession(ir.to_proto(model).SerializeToString())
+    texts = ["w10 w11 w12 w13 w14 w15 w16", "w10 w11 w12 w13", "w10 w11 w12", "w10 w11", "w10"]
+    cut = padded({"input_ids": [ids[:6] for ids in tokenizer(texts)["input_ids"]]}, 0, side)
+    expected = padded(tokenizer(texts, truncation=True), 0, side)["input_ids"]
+    assert not torch.equal(cut["input_ids"], expected)
+    assert torch.equal(*run_session(session, cut).values(), expected)
 
 
 @pytest.mark.parametrize("modes", [("mean", "max"), "cls"])
@@ -162,8 +199,8 @@ def test_a_text_s_result_does_not_depend_on_its_batch(encoder):
 
 def rounded_like_runtime(model, tokenizer):
     job = planned_job(model, Onnx(), folder=True, tokenizer=tokenizer)
-    Onnx().round_like_runtime(job, copy := float32_copy(model), None)
-    return copy
+    Onnx().round_like_runtime(job, rounded := float32_copy(model), None)
+    return rounded
 
 
 def test_pytorch_can_round_as_an_encoder_s_graph_does(encoder, word_tokenizer):

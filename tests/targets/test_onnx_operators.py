@@ -46,7 +46,6 @@ def test_every_form_gives_the_table_s_values(bits, grid):
             (tables.block_product, True, 90),
             (tables.standard_product, True, 30),
             (tables.integer_product, False, 30),
-            (partial(tables.integer_product, portable=True), False, 30),
         ):
             found = run(partial(form_on, form, table, multiplied), x)
             assert agreement_db(x @ weight.T, found) > least_db, (form, width)

@@ -137,7 +137,8 @@ class Interface(ABC):
             if 2 * len(set(written)) > len(written) and max(written) < known:
                 drawn[: len(written)] = torch.tensor(written)
             if is_closed:  # BART's classifier reads the end token
-                drawn[-1] = ids[-1]
+                ends = ids[-min(count, len(closing_ids(self.tokenizer)) or 1) :]
+                drawn[-len(ends) :] = torch.tensor(ends)
         return drawn
 
     def trial_batch(self, tokens: int) -> dict[str, Tensor]:
@@ -146,6 +147,14 @@ class Interface(ABC):
         pad: Any = getattr(config and config.get_text_config(), "pad_token_id", None)
         rows = [self.trial_ids(max(2, tokens - 3 * row), row=row).tolist() for row in range(5)]
         return padded({"input_ids": rows}, pad if pad in range(self.task.vocabulary) else 0)
+
+
+def closing_ids(tokenizer: Any) -> list[int]:
+    """Those that the tokenizer adds after a text."""
+    encoded = tokenizer(TRIAL_TEXTS[1], return_special_tokens_mask=True, verbose=False)
+    is_added = encoded["special_tokens_mask"]
+    last = max((at for at, added in enumerate(is_added) if not added), default=len(is_added))
+    return list(encoded["input_ids"][last + 1 :])
 
 
 def weight_count(model: nn.Module) -> int:

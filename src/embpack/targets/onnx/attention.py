@@ -17,7 +17,8 @@ from embpack.integrations.transformers.internals import attending_with, takes_ot
 from embpack.tasks.tracing import Graph
 
 _HEAD_WIDTH_STEP = 8
-# What an attention function may be told, besides its scale and cap, that changes no result.
+# What an attention function may be told, besides its scale, that changes no result.
+# The operator takes a `softcap` too, but ignores it on WebGPU.
 _HARMLESS = ("position_ids", "cache_position", "sliding_window", "use_cache", "is_causal")
 
 
@@ -65,7 +66,6 @@ class _Attention:
         values: Tensor,
         attention_mask: Tensor | None,
         scaling: float | None = None,
-        softcap: float | None = None,
         **others: Any,
     ) -> tuple[Tensor, None]:
         layer, (batch, heads, tokens, width) = self._layer_of(keys, values), queries.shape
@@ -84,7 +84,6 @@ class _Attention:
                 "num_heads": heads,
                 "kv_num_heads": keys.shape[1],
                 "scale": float(scaling or width**-0.5),
-                "softcap": float(softcap or 0),
             },
             dtypes=[torch.float32] * 3,
             shapes=[flat[0].shape, present, present],

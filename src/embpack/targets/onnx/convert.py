@@ -20,6 +20,7 @@ from embpack.targets.onnx import fusing, tables
 from embpack.targets.onnx.nodes import Nodes, finish, store_halves
 from embpack.targets.onnx.rounding import Rounding, address
 from embpack.targets.onnx.tables import FORMATS, StoredBlocks
+from embpack.targets.onnx.truncation import close_cut_texts
 from embpack.tasks.tracing import Graph, capture, graph_module, quiet
 from embpack.torch_internals import sizes_kept_free
 
@@ -83,7 +84,7 @@ class Forms:
         return self.roundings.get(address(use.table), Rounding())
 
     def _lookup(self, table: StoredBlocks, ids: Any) -> Any:
-        # The standard one also keeps the scales in 16 bits, and loads in every release.
+        # The standard one loads in every release.
         is_standard = self.portable or self.fast
         return (tables.standard_lookup if is_standard else tables.runtime_lookup)(table, ids)
 
@@ -94,14 +95,14 @@ class Forms:
 
         def product(x: Any) -> Any:
             if rounding.is_integer:
-                return tables.integer_product(table, x, smoothing=smoothing, portable=self.portable)
+                return tables.integer_product(table, x, smoothing=smoothing)
             if self.portable:
                 return tables.standard_product(table, x)
             level = tables.INT8_ACTIVATIONS * self.fast
             return tables.block_product(table, x, accuracy_level=level)
 
         if rounding.is_wide:
-            return tables.in_two_parts(table, x, rounding.block(table.table), product)
+            return tables.in_two_parts(table, x, rounding.wide_block(table.table), product)
         return product(x)
 
     def replace(self, nodes: Nodes, stand_ins: list[StandIn]) -> None:
@@ -192,6 +193,7 @@ def convert_graph(graph: Graph, job: ExportJob, forms: Forms) -> tuple[Any, list
     model, stand_ins = trace(graph)
     nodes = Nodes(model.graph)
     if job.folder:
+        close_cut_texts(nodes, job)
         store_halves(nodes)
         fusing.fuse_rotations(nodes)
         fusing.drop_round_trips(nodes)

@@ -16,6 +16,7 @@ from embpack.nn.swap import packed_tables
 from embpack.sources.folders import own_processor_files
 from embpack.targets.base import ExportJob
 from embpack.targets.files import copy_beside, write_json
+from embpack.targets.onnx.truncation import cut_length
 from embpack.tasks.encoder import TextEncoding, Vectors
 from embpack.tasks.heads import Scores, takes_pairs
 from embpack.tasks.sentence import SentenceVectors, default_prompt, output_limits
@@ -142,7 +143,7 @@ def compact_vocabulary(text: str) -> bytes:
     return json.dumps(json.loads(text), ensure_ascii=False, separators=(",", ":")).encode()
 
 
-def _write_tokenizer(tokenizer: Any, folder: Path) -> None:
+def _write_tokenizer(tokenizer: Any, folder: Path, length: int | None) -> None:
     """Under the names that transformers 4 reads too, since optimum needs that release."""
     tokenizer.save_pretrained(folder, save_jinja_files=False)
     if (vocabulary := folder / "tokenizer.json").exists():
@@ -155,6 +156,8 @@ def _write_tokenizer(tokenizer: Any, folder: Path) -> None:
     for key in ("backend", "is_local", "local_files_only"):
         config.pop(key, None)
     config["model_input_names"] = tokenizer.model_input_names
+    if length:  # the only limit that transformers.js reads
+        config["model_max_length"] = length
     write_json(folder / "tokenizer_config.json", config)
 
 
@@ -219,7 +222,7 @@ def _genai_config(job: ExportJob, graph: Any) -> dict[str, Any]:
 def write_settings(job: ExportJob, folder: Path, graph: Any) -> None:
     """`graph` is the last of the folder's graphs, which are written already."""
     if job.tokenizer is not None:
-        _write_tokenizer(job.tokenizer, folder)
+        _write_tokenizer(job.tokenizer, folder, cut_length(job))
     for model in outermost_models(job.packed):  # a static model has none
         write_json(folder / "config.json", _config(job, model, folder))
         if not isinstance(job.interface, TextEncoding) and model.can_generate():

@@ -37,13 +37,14 @@ def divide_by_norms(nodes: Nodes) -> None:
 
 
 def keep_norms_apart(nodes: Nodes) -> None:
-    """ONNX Runtime fuses `Add` and a norm into a kernel that takes three times as long as both."""
-    _rewrite(
-        nodes,
-        lambda op, a, b: a + b,
-        lambda op, a, b: op.Sum(a, b),
-        lambda context, **_: _reader(context, "LayerNormalization", 1) is not None,
-    )
+    """ONNX Runtime fuses `Add` and a norm into a kernel that takes three times as long as both.
+
+    A `Reshape` that changes nothing prevents that, and copies nothing.
+    """
+    for norm in [node for node in nodes.graph if node.op_type == "LayerNormalization"]:
+        x = norm.inputs[0]
+        if x.shape and (node := x.producer()) and node.op_type == "Add":
+            norm.replace_input_with(0, nodes("Reshape", x, [0] * len(x.shape)))
 
 
 def drop_round_trips(nodes: Nodes) -> None:

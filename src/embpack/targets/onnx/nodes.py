@@ -10,7 +10,7 @@ from torch import Tensor
 
 from embpack.extras import require
 
-INT8, INT32, FLOAT = 3, 6, 1  # ONNX's numbers for these types
+UINT8, INT8, INT32, FLOAT = 2, 3, 6, 1  # ONNX's numbers for these types
 
 # A protobuf message holds under 2 GiB; the rest of that is left for the graph.
 MOST_INLINE_BYTES = 2**31 - 2**26
@@ -78,12 +78,14 @@ class Nodes:
 
 
 def finish(model: Any) -> None:
-    """Put the nodes in order, and drop what nothing reads."""
+    """Put the nodes in order, number them, and drop what nothing reads."""
     passes = require("onnx_ir.passes.common", "onnx")
     model.graph.sort()
     passes.RemoveUnusedNodesPass()(model)
     passes.RemoveUnusedOpsetsPass()(model)
     passes.NameFixPass()(model)
+    for index, node in enumerate(model.graph):
+        node.name = str(index)  # PyTorch's say no more than the operator, in a fifth of the graph
 
 
 def store_halves(nodes: Nodes) -> None:

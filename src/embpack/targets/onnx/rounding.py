@@ -19,6 +19,9 @@ from embpack.tasks.encoder import TextEncoding
 from embpack.tasks.interface import TRIAL_TOKENS
 
 _JUDGED_ROWS = 1024
+_WEBGPU_BLOCK = (
+    128  # the input columns that share a scale in its `MatMulNBits`
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Rounding:
         if self.is_integer or not isinstance(table, PackedTable):
             return table.width
         return block_size(table.format, multiplied=True)
+
+    def wide_block(self, table: Table) -> int:
+        """The same for the first of two parts, which no device should round more coarsely."""
+        return max(self.block(table), _WEBGPU_BLOCK)
 
 
 def rounds_inputs(job: ExportJob) -> bool:
@@ -108,9 +115,10 @@ def choose_roundings(job: ExportJob) -> dict[int, Rounding]:
 def _product(layer: Any, rounding: Rounding, input: Tensor) -> Tensor:
     table, smoothing = layer.table, 1 if rounding.smoothing is None else rounding.smoothing
     x = input * smoothing
-    rounded = round_blocks(x, rounding.block(table))
+    parts = [x]
     if rounding.is_wide:
-        rounded = rounded + round_blocks(x - rounded, rounding.block(table))
+        parts = [whole := round_blocks(x, rounding.wide_block(table)), x - whole]
+    rounded = torch.stack([round_blocks(part, rounding.block(table)) for part in parts]).sum(0)
     if rounding.is_integer:
         weight = table.dequantize().float() / smoothing
         steps = integer_steps(weight)[:, None]

@@ -20,7 +20,7 @@ from embpack.formats import AdaptiveFormat, AnyFormat, Format
 from embpack.formats.packing import from_bytes, pack_bits, unpack_bits, unpack_scales
 from embpack.formats.targets import Candidate, Role, Rule, TargetFormats
 from embpack.tables import PackedTable
-from embpack.targets.onnx.nodes import INT8, INT32, Nodes
+from embpack.targets.onnx.nodes import INT8, INT32, UINT8, Nodes
 
 MATMUL_BLOCKS = (256, 128, 64, 32, 16)  # the sizes that MatMulNBits takes
 
@@ -144,6 +144,8 @@ def _rows(table: StoredBlocks, stored: Any, ids: Any) -> Any:
 
 def _of_groups(table: StoredBlocks, stored: Any, ids: Any) -> Any:
     """float32 `[n, groups, 1]`."""
+    if stored.dtype.is_floating_point():  # widened on loading, since WebGPU may have no float16
+        return table.nodes("Unsqueeze", _rows(table, table.nodes.floats(stored), ids), [2])
     return table.nodes("Unsqueeze", table.nodes.floats(_rows(table, stored, ids)), [2])
 
 
@@ -293,30 +295,30 @@ def _integer_weights(table: StoredBlocks, smoothing: Tensor | None) -> tuple[Any
     return op("Transpose", op("Cast", op("Round", scaled), to=INT8)), stored_steps
 
 
-def integer_product(
-    table: StoredBlocks, x: Any, *, smoothing: Tensor | None = None, portable: bool = False
-) -> Any:
+def integer_product(table: StoredBlocks, x: Any, *, smoothing: Tensor | None = None) -> Any:
     """int8 weights times uint8 activations: the fastest product on CPUs and in browsers.
 
     Each token is divided by its own peak, so no result depends on the rest of the batch, as it
     would with `DynamicQuantizeLinear`. `x` is already multiplied by `smoothing`.
+
+    On a CPU, ONNX Runtime fuses the two `DequantizeLinear` and the `MatMul` into its integer
+    product. WebGPU has none, and runs them as they are. It has no `QuantizeLinear` either.
     """
     op, (weights, steps) = table.nodes, _integer_weights(table, smoothing)
     lowest, highest = op("ReduceMin", x, [-1]), op("ReduceMax", x, [-1])  # quicker than `Abs`
     peaks = op("Max", highest, op("Neg", lowest), _LEAST_PEAK)
-    step, zero = 1 / 127, op.stored("middle_code", np.array(128, np.uint8))
-    codes = op("QuantizeLinear", op("Mul", x, op("Reciprocal", peaks)), step, zero)
-    if portable:
-        sums = op.floats(op("MatMulInteger", codes, weights, zero))
-        return op("Mul", op("Mul", sums, op("Mul", steps, step)), peaks)
-    product = op("com.microsoft::MatMulIntegerToFloat", codes, weights, step, steps, zero)
+    scaled = op("Mul", x, op("Div", 127.0, peaks))
+    codes = op("Cast", op("Add", scaled, 128.5), to=UINT8)  # which rounds down
+    middle = op.stored("middle_code", np.array(128, np.uint8))
+    rounded = op("DequantizeLinear", codes, 1 / 127, middle)
+    product = op("MatMul", rounded, op("DequantizeLinear", weights, steps, axis=1))
     return op("Mul", product, peaks)
 
 
 def in_two_parts(table: StoredBlocks, x: Any, block: int, product: Callable[[Any], Any]) -> Any:
-    """For a product that rounds each `block` of its input to 8 bits, which are too few.
+    """For a product that rounds its input to 8 bits, which are too few around a huge channel.
 
-    It is given the rounded input, which it leaves as it is, and the rest. That holds about 16 bits.
+    It is given the input rounded by `block`, and the rest. That holds about 16 bits there.
     A float product would decode an 8-bit table on every call, and a portable graph has none.
     """
     op, width = table.nodes, table.format.width
@@ -324,7 +326,8 @@ def in_two_parts(table: StoredBlocks, x: Any, block: int, product: Callable[[Any
     wide = op.resized(x, width, padded)
     blocks = op("Reshape", wide, [-1, block])
     steps = op("Div", op("Max", op("ReduceMax", op("Abs", blocks), [-1]), _LEAST_PEAK), 127.0)
-    rounded = op("Mul", op("Round", op("Div", blocks, steps)), steps)
+    codes = op("Floor", op("Add", op("Div", blocks, steps), 0.5))  # WebGPU has no `Round`
+    rounded = op("Mul", codes, steps)
     whole = op.resized(op("Reshape", rounded, op("Shape", wide), allowzero=1), padded, width)
     parts = (op("Unsqueeze", part, [0]) for part in (whole, op("Sub", x, whole)))
     return op("ReduceSum", product(op("Concat", *parts, axis=0)), [0], keepdims=0)
