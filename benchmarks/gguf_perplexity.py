@@ -1,10 +1,11 @@
 """embpack's GGUF file beside llama-quantize's, by llama.cpp's own programs.
 
-    python benchmarks/gguf_perplexity.py [--gguf FILE] [--chunks 12] [--work FOLDER]
+    python benchmarks/gguf_perplexity.py [--model NAME] [--size 940MB] [--types IQ4_XS] [-- --fast]
 
-KL and perplexity are `llama-perplexity`'s, on the first 512-token chunks of WikiText-2's test set.
-The importance matrix comes from the samples that embpack calibrates on. `llama-bench` takes the
-files in turns. What is in the work folder is not made again.
+KL and perplexity are `llama-perplexity`'s, on 512-token chunks that are taken in turn from the five
+texts. `llama-imatrix` gets 11,776 tokens of the other halves of those texts. Each program's time is
+printed as it ends, and `llama-bench` takes the files in turns. What is in the work folder is not
+made again.
 """
 
 import argparse
@@ -12,17 +13,19 @@ import json
 import re
 import statistics
 import subprocess
+import sys
 from pathlib import Path
+from typing import Any
 
 import torch
-import whole_models_peers as peers
-from quality import DATA, ROOT
+import usage
+from quality import ROOT, WINDOW, report_texts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import embpack
 from embpack.targets.gguf.runtime import find_program
-from embpack.tasks.sampling import sample_ids
 
+IMPORTANCE_CHUNKS = 23
 FIGURES = {
     "KL": r"Mean +KLD: +(\S+ ± +\S+)",
     "perplexity / float's": r"Mean PPL\(Q\)/PPL\(base\) +: +(\S+)",
@@ -33,18 +36,15 @@ FIGURES = {
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--size", default="92MB")
-    parser.add_argument("--gguf", type=Path, nargs="*", help="embpack's files, if they are made")
+    parser.add_argument("--size", nargs="*", default=["92MB"], help="embpack's")
     parser.add_argument("--types", nargs="*", default=["Q4_K_M"], help="llama-quantize's")
-    parser.add_argument("--text", type=Path, default=DATA / "wikitext2" / "wiki.test.raw")
     parser.add_argument("--chunks", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=5, help="of llama-bench")
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "gguf")
+    parser.add_argument("flags", nargs="*", help="for embpack quantize, after --")
     arguments = parser.parse_args()
     if find_program("llama-perplexity") is None:
         parser.error("llama-perplexity is not on PATH")
-    if not arguments.text.is_file():
-        parser.error(f"no such file: {arguments.text}; set EMBPACK_DATA or give --text")
     return arguments
 
 
@@ -56,35 +56,61 @@ def llama_cpp(program: str, *flags: object) -> subprocess.CompletedProcess[str]:
     return result
 
 
-@torch.no_grad()
-def write_files(arguments: argparse.Namespace) -> list[Path]:
+def mixed(texts: dict[str, str], tokenizer: Any, chunks: int, path: Path) -> Path:
+    """One chunk more than asked for, since llama.cpp may cut the joined text a little shorter."""
+    ids = [tokenizer.encode(text, verbose=False) for text in texts.values()]
+    rounds, pieces = -(-(chunks + 1) // len(ids)), []
+    for index in range(chunks + 1):
+        own = ids[index % len(ids)]
+        start = (len(own) - WINDOW) * (index // len(ids)) // rounds
+        pieces.append(tokenizer.decode(own[start : start + WINDOW]).replace("\ufffd", ""))
+    path.write_text("".join(pieces), "utf-8")
+    return path
+
+
+def make(path: Path, *command: Any) -> Path:
+    if not path.exists():
+        with path.with_suffix(".log").open("w") as log:
+            print(f"{path.name}: {usage.run(*command, stdout=log, stderr=log)}", flush=True)
+    return path
+
+
+def write_files(arguments: argparse.Namespace, tokenizer: Any) -> list[Path]:
     """The float file, and then those to compare."""
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    tokenizer, work = AutoTokenizer.from_pretrained(arguments.model), arguments.work
-    files, importance = [work / "float.gguf"], work / "imatrix.dat"
-    if not files[0].exists():
-        embpack.export(model, None, files[0], target="gguf", tokenizer=tokenizer)
-    if not importance.exists():
-        samples = sample_ids(model, tokenizer, count=96, length=168, chat_share=1 / 4)
-        peers.write_importance(model, samples.split(4), importance)
+    work, threads = arguments.work, torch.get_num_threads()
+    files, importance = [floats := work / "float.gguf"], work / "imatrix.gguf"
+    if not floats.exists():
+        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float16)
+        embpack.export(model, None, floats, tokenizer=tokenizer, check=False)
+    text = mixed(report_texts(tuning=True), tokenizer, IMPORTANCE_CHUNKS, work / "tune.txt")
+    flags = "-c", WINDOW, "-b", WINDOW, "--chunks", IMPORTANCE_CHUNKS, "-t", threads, "--no-ppl"
+    make(
+        importance,
+        find_program("llama-imatrix"),
+        "-m",
+        floats,
+        "-f",
+        text,
+        *flags,
+        "-o",
+        importance,
+    )
+    quantize = find_program("llama-quantize"), "--imatrix", importance, floats
     for kind in arguments.types:
-        files.append(work / f"{kind}.gguf")
-        if not files[-1].exists():
-            llama_cpp("llama-quantize", "--imatrix", importance, files[0], files[-1], kind)
-    if arguments.gguf is not None:
-        return files + arguments.gguf
-    if not (ours := work / f"embpack-{arguments.size}.gguf").exists():
-        embpack.quantize_model(model, size=arguments.size, target="gguf", tokenizer=tokenizer)
-        embpack.export(model, None, ours, target="gguf", tokenizer=tokenizer)
-    return [*files, ours]
+        files.append(make(path := work / f"{kind}.gguf", *quantize, path, kind, threads))
+    ours = sys.executable, "-m", "embpack", "quantize", arguments.model, "--work", work
+    for size in arguments.size:  # all but the first find the measurement in the work folder
+        path = work / f"embpack-{size}{''.join(arguments.flags)}.gguf"
+        files.append(make(path, *ours, "--size", size, "--export", path, *arguments.flags))
+    return files
 
 
-def quality(arguments: argparse.Namespace, floats: Path, path: Path) -> dict[str, str]:
-    base = arguments.work / f"{arguments.text.stem}-{arguments.chunks}.logits"
+def quality(arguments: argparse.Namespace, text: Path, floats: Path, path: Path) -> dict[str, str]:
+    base = arguments.work / f"{arguments.chunks}.logits"
     flags = "-c", 512, "-b", 512, "--chunks", arguments.chunks, "-t", torch.get_num_threads()
     flags += ("--flash-attn", "off", "--no-warmup", "--kl-divergence-base", base)
     if not base.exists():
-        llama_cpp("llama-perplexity", "-m", floats, "-f", arguments.text, *flags)
+        llama_cpp("llama-perplexity", "-m", floats, "-f", text, *flags)
     output = llama_cpp("llama-perplexity", "-m", path, *flags, "--kl-divergence").stdout
     return {name: re.findall(pattern, output)[0] for name, pattern in FIGURES.items()}
 
@@ -97,9 +123,11 @@ def decoding_speed(path: Path) -> float:
 def main() -> None:
     arguments = parse_arguments()
     arguments.work.mkdir(parents=True, exist_ok=True)
-    floats, *files = write_files(arguments)
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    floats, *files = write_files(arguments, tokenizer)
+    text = mixed(report_texts(), tokenizer, arguments.chunks, arguments.work / "report.txt")
     for path in files if arguments.chunks else ():
-        figures = quality(arguments, floats, path)
+        figures = quality(arguments, text, floats, path)
         print(f"{path.name}: {path.stat().st_size / 1e6:.1f} MB, {figures}", flush=True)
     rounds = [list(map(decoding_speed, files)) for _ in range(arguments.rounds)]
     for path, speeds in zip(files, zip(*rounds, strict=True), strict=False):

@@ -44,13 +44,17 @@ BUDGETS = (4.25, 3.0, 2.5, 2.0)
 WINDOW = 512
 
 
-def report_texts() -> dict[str, str]:
-    """WikiText's test set and the second half of each other text: nothing was tuned on these."""
+def report_texts(*, tuning: bool = False) -> dict[str, str]:
+    """WikiText's test set and the second half of each other text: nothing was tuned on these.
+
+    For `tuning`, its validation set and the first halves.
+    """
     files = {"English": "en_alice", "German": "de_verwandlung", "Chinese": "zh_wiki_sentences"}
     whole = {n: (DATA / "text" / f"{file}.txt").read_text("utf-8-sig") for n, file in files.items()}
     whole["Python"] = inspect.getsource(tarfile)
-    wikipedia = (DATA / "wikitext2" / "wiki.test.raw").read_text("utf-8")
-    return {"Wikipedia": wikipedia} | {name: text[len(text) // 2 :] for name, text in whole.items()}
+    wikipedia = DATA / "wikitext2" / f"wiki.{'valid' if tuning else 'test'}.raw"
+    halves = {n: t[: len(t) // 2] if tuning else t[len(t) // 2 :] for n, t in whole.items()}
+    return {"Wikipedia": wikipedia.read_text("utf-8")} | halves
 
 
 def windows_of(text: str, tokenizer: Any, tokens: int) -> list[Tensor]:

@@ -160,6 +160,15 @@ def test_version_2_tables_open_and_mean_what_the_page_says():
     assert (manifest["version"], set(loaded)) == (2, {"with_mean", "without_mean"})
 
 
+def test_version_3_tables_open_and_mean_what_llama_cpp_says():
+    pytest.importorskip("gguf")
+    folder = VERSION_1.with_name("version3")
+    loaded = embpack.load(folder / "codebooks.safetensors")
+    expected = load_file(folder / "expected.safetensors")  # by gguf.dequantize
+    assert len(expected) == 5
+    assert all(torch.equal(loaded[name].dequantize(), expected[name]) for name in expected)
+
+
 @pytest.mark.parametrize(
     ("settings", "version"), [({"bits": 4}, 1), ({"budget": 6}, 2), ({"codes": "trellis"}, 2)]
 )

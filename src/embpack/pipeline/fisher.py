@@ -35,15 +35,15 @@ from embpack.pipeline.plan import Plan
 from embpack.pipeline.weights import PlannedWeight
 from embpack.quantizers.hessian import Hessian
 from embpack.quantizers.survey import CHUNK_VALUES
-from embpack.storage.work import Spill
+from embpack.storage.work import MappedZeros, Spill
 from embpack.tasks.base import Reading, Task
 from embpack.tasks.calls import Call, Forward, Intercept, Padding, intercepting
 
 # All layers' Hessians would not fit in memory, so only diagonal blocks are kept, and the fit makes
 # each whole one when it gets there. Tables are fitted before the layers, so they keep theirs whole.
 _LAYER_BLOCK, _TABLE_BLOCK = 128, 4096
-_GRAM_BLOCK = 128
-SPILLED_WEIGHTS = 1 << 26  # from so many, the activations wait for the backward pass on disk
+_GRAM_BLOCK = 576  # rows; the measurement grows with it
+SPILLED_WEIGHTS = 1 << 26  # from so many, the activations and the layers' sums lie on disk
 # A table's Hessian gets this share of its typical entry for each column that there is to a token.
 _TABLE_RIDGE = 0.25
 INPUT_BLOCKS = (32, 64, 128, 256)  # each is twice the last
@@ -71,13 +71,13 @@ class Fisher:
 
 
 class _Sums:
-    def __init__(self, weight: PlannedWeight, with_gram: bool) -> None:
+    def __init__(self, weight: PlannedWeight, with_gram: bool, zeros: Any) -> None:
         (rows, width), self._is_layer = weight.shape, weight.role == "layer"
         self.rows, self.holder, self.tokens = torch.zeros(rows), Holder(), 0
         self.rounding = torch.zeros(len(INPUT_BLOCKS) + 1, dtype=torch.float64)
-        self.gram = Hessian(rows, block=_GRAM_BLOCK) if with_gram and self._is_layer else None
+        self.gram = Hessian(rows, block=_GRAM_BLOCK, zeros=zeros) if with_gram else None
         self.hessian = (
-            Hessian(width, block=_LAYER_BLOCK)
+            Hessian(width, block=_LAYER_BLOCK, zeros=zeros)
             if self._is_layer
             else Hessian(width, block=_TABLE_BLOCK, dtype=torch.float64)
         )
@@ -104,6 +104,13 @@ class _Sums:
         )
 
 
+def _has_gram(weight: PlannedWeight) -> bool:
+    """A gate makes the gradients of a wide layer's rows unrelated, and an expert sees too few."""
+    rows, width = weight.shape
+    is_layer = weight.is_sequential and weight.role == "layer" and ".experts." not in weight.name
+    return is_layer and (rows <= 2 * width or rows == 3 * width)  # q, k and v may be one matrix
+
+
 def _pivots(blocks: Tensor) -> Tensor:
     diagonal = blocks.diagonal(dim1=1, dim2=2)
     blocks = blocks + (0.01 * diagonal[diagonal > 0].median() + 1e-3 * diagonal).diag_embed()
@@ -119,8 +126,9 @@ class BackwardPass:
     @torch.inference_mode(False)
     def __init__(self, task: Task, plan: Plan, scratch: Path | None) -> None:
         weights, seed, self._scratch = plan.weights, plan.request.settings.seed, scratch
-        self._sums = {w: _Sums(w, w.is_sequential and not plan.request.fast) for w in weights}
         self._spills = sum(w.shape.numel() for w in weights if w.is_multiplied) >= SPILLED_WEIGHTS
+        zeros = MappedZeros(scratch) if self._spills else torch.zeros
+        self._sums = {w: _Sums(w, _has_gram(w) and not plan.request.fast, zeros) for w in weights}
         self._keep: Callable[[Tensor], Kept] = _in_memory
         self._latest: tuple[Tensor, Kept] | None = None
         self._task, self._generator = task, torch.Generator().manual_seed(seed)

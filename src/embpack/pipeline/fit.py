@@ -37,6 +37,7 @@ from embpack.quantizers.allocation import BudgetError
 from embpack.quantizers.dispatch import round_like
 from embpack.quantizers.observers import fit_observed
 from embpack.quantizers.survey import survey
+from embpack.quantizers.yaqa import unmoved_rows
 from embpack.tables import Table
 from embpack.tasks.base import Task
 from embpack.tasks.running import running
@@ -209,7 +210,11 @@ class _Fitter:
             hessian.div_(columns).div_(columns if hessian.dim() == 1 else columns[:, None])
         table = _encode(weight, allotted, scales.applied(goal), statistics).to("cpu")
         is_guarded = weight.is_multiplied and allotted.settings.method is None
-        if is_guarded and held is not None and _loses_to_rtn(weight, table, scales, held):
+        if (
+            is_guarded
+            and held is not None
+            and _loses_to_rtn(weight, table, scales, held, statistics.gram)
+        ):
             table = _rtn_like(weight, table, scales, slice(None))
             part = replace(part, rounded=frozenset({weight.name}))
         self.fit |= self._checkpoint(replace(part, tables={weight.name: table}))
@@ -288,16 +293,19 @@ def _code_bits(table: Table) -> float:
     return sum(bits * rows for bits, rows in stored.items()) / max(sum(stored.values()), 1)
 
 
-def _rtn_like(weight: PlannedWeight, table: Table, scales: Scales, span: slice) -> Table:
+def _rtn_like(weight: PlannedWeight, table: Table, scales: Scales, span: slice | Tensor) -> Table:
     rows = scales.applied(weight.matrix[span], span)
     return round_like(table, rows, span, signed_scales=weight.settings.signed_scales)
 
 
-def _loses_to_rtn(weight: PlannedWeight, table: Table, scales: Scales, held: HeldOut) -> bool:
+def _loses_to_rtn(
+    weight: PlannedWeight, table: Table, scales: Scales, held: HeldOut, gram: Tensor | None
+) -> bool:
+    """Judged on rows that make up for no others, since that raises a row's own error."""
     if not len(held.seen):  # too few inputs to tell
         return True
-    span = held.judged_rows(table.rows)
-    ours = table.lookup(torch.arange(table.rows, device=table.device)[span], dtype=torch.float32)
+    span = held.judged_rows(unmoved_rows(gram, table.rows))
+    ours = table.lookup(span, dtype=torch.float32)
     plain = _rtn_like(weight, table, scales, span).dequantize(torch.float32)
     errors = [held.error(span, weight.matrix[span], scales.undone(x)) for x in (ours, plain)]
     return not errors[0] <= errors[1]

@@ -23,10 +23,10 @@ class HeldOut(NamedTuple):
     drift: Tensor | None = None  # what the float model's inputs have beyond `seen`
     stream_drift: Tensor | None = None  # the same for the stream that the output will join
 
-    def judged_rows(self, rows: int) -> slice:
-        return slice(0, rows, rows // _MOST_ROWS | 1)  # odd, to reach all of a head's rows
+    def judged_rows(self, ids: Tensor) -> Tensor:
+        return ids[:: len(ids) // _MOST_ROWS | 1]  # odd, to reach all of a head's rows
 
-    def error(self, span: slice, exact: Tensor, fitted: Tensor) -> float:
+    def error(self, span: Tensor, exact: Tensor, fitted: Tensor) -> float:
         """How far the outputs `span` are from the float model's, given both sets of those rows."""
         exact, fitted = exact.to(self.seen), fitted.to(self.seen)
         errors = self.seen @ (fitted - exact).T

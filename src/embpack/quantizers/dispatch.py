@@ -46,7 +46,7 @@ def fit(
     return PackedTable(data.to(weight.device), fmt, dtype=dtype)
 
 
-def round_like(table: Table, rows: Tensor, span: slice, *, signed_scales: bool) -> Table:
+def round_like(table: Table, rows: Tensor, span: slice | Tensor, *, signed_scales: bool) -> Table:
     """The float `rows` for `table[span]`, with the same widths, and rounded with no calibration."""
     plain: Table
     if isinstance(table, AdaptiveTable):

@@ -8,7 +8,7 @@ Rows count by their importance. This is the objective of Optimal Brain Compressi
 Singh and Alistarh, 2022), which GPTQ minimizes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +20,6 @@ from embpack.errors import InputError
 # Damping, as a share of the typical pivot. It prices directions that the few samples never took.
 # A row that is also looked up feeds all of its error to the model, so it gets more.
 _DAMPING, _LOOKUP_DAMPING = 0.2, 1.0
-_MOST_DOUBLE_WIDTH = 4096  # a wider Hessian stays float32, since its copies take gigabytes
 _LEAST_PANEL, _PANELS = 192, 16  # rows of the upper triangle that one product adds
 _SURVEYED_WIDTH = 1024  # of the diagonal blocks whose pivots stand for the whole Hessian's
 
@@ -40,11 +39,12 @@ class Hessian:
         block: int | None = None,
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
+        zeros: Callable[..., Tensor] = torch.zeros,
     ) -> None:
         blocks = -(-width // (block or width))
         size = -(-width // blocks)
         self.width, self.count = width, 0
-        self._upper = torch.zeros(blocks, size, size, dtype=dtype, device=device)
+        self._upper = zeros(blocks, size, size, dtype=dtype, device=device)
 
     def add(self, x: Tensor) -> None:
         """Count the rows of `[inputs, width]`. The products run on the inputs' device."""
@@ -123,9 +123,9 @@ def damped(statistics: Statistics, width: int, order: Tensor | None = None) -> T
     """A positive definite copy of the Hessian, in this order, whose typical pivot is about 1."""
     if statistics.hessian is None or statistics.hessian.shape not in ((width, width), (width,)):
         raise InputError(f"calibration must give a Hessian of shape [{width}, {width}]")
-    # float64, since GPT-2's largest direction is half a million times its median one.
+    # A table's is float64: in GPT-2's, the largest direction is half a million times the median.
     given = statistics.hessian.detach()
-    is_double = given.is_cpu and (given.dim() == 1 or width <= _MOST_DOUBLE_WIDTH)
+    is_double = given.dtype == torch.float64
     hessian = torch.empty_like(given, dtype=torch.float64 if is_double else torch.float32)
     order = torch.arange(width, device=given.device) if order is None else order
     for rows, out in zip(order.split(_LEAST_PANEL), hessian.split(_LEAST_PANEL), strict=True):
@@ -136,7 +136,7 @@ def damped(statistics: Statistics, width: int, order: Tensor | None = None) -> T
     if not diagonal.any():
         diagonal += 1
     # The last two terms cover the rounding errors of summing and of factoring in float32.
-    floor = 0.01 * diagonal[diagonal > 0].median() + 1e-6 * diagonal.sum() * (not is_double)
+    floor = 0.01 * diagonal[diagonal > 0].median() + 2e-7 * diagonal.sum() * (not is_double)
     diagonal += floor + 1e-4 * diagonal
     pivots = diagonal
     if hessian.dim() == 2:

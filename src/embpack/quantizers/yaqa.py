@@ -40,13 +40,27 @@ def round_rows(weight: Tensor, gram: Tensor | None, encode: Encode, device: torc
     order, root = _factor(gram.to(device, torch.float32))
     order = order.cpu() + size * torch.arange(blocks)[:, None]
     errors = root.new_zeros(blocks, size, width)
-    for places in torch.arange(size).tensor_split(min(_STAGES, rows // _LEAST_ROWS, size)):
+    for places in _stages(rows, size):
         span = slice(start := int(places[0]), start + len(places))
         own, before = root[:, span, span], root[:, span, :start]
         moves = torch.linalg.solve_triangular(own, before, upper=False) @ errors[:, :start]
         is_real = order[:, span] < rows  # the last block may be padded
         ids, moves = order[:, span][is_real], moves[is_real.to(device)]
         errors[:, span][is_real.to(device)] = encode(ids, rows_at(ids) + moves) - moves
+
+
+def unmoved_rows(gram: Tensor | None, rows: int) -> Tensor:
+    """The ids of those that make up for no other row."""
+    if gram is None or rows < 2 * _LEAST_ROWS:
+        return torch.arange(rows)
+    blocks, size, _ = gram.shape
+    order = gram.float().diagonal(dim1=1, dim2=2).argsort(dim=1, stable=True).flip(1)
+    ids = (order[:, _stages(rows, size)[0]] + size * torch.arange(blocks)[:, None]).flatten()
+    return ids[ids < rows]
+
+
+def _stages(rows: int, size: int) -> tuple[Tensor, ...]:
+    return torch.arange(size).tensor_split(min(_STAGES, rows // _LEAST_ROWS, size))
 
 
 def _factor(gram: Tensor) -> tuple[Tensor, Tensor]:

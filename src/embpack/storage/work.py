@@ -1,6 +1,8 @@
 """A private folder of values that a later run may use again, and scratch files beside them."""
 
 import hashlib
+import math
+import mmap
 import os
 import shutil
 import uuid
@@ -18,7 +20,7 @@ from embpack.errors import AccessError
 from embpack.storage.atomic import reporting_write_errors
 
 _CHUNK_VALUES = 1 << 22
-_LEAST_SPILLED = 1 << 16  # bytes
+_LEAST_SPILLED, _MAPPED_BYTES, _ALIGNMENT = 1 << 16, 1 << 27, 64
 
 
 def _bytes_of(tensor: Tensor) -> Any:
@@ -110,6 +112,23 @@ def private_folder(folder: Path) -> Path:
             raise AccessError(f"{folder} belongs to another user")
         folder.chmod(0o700)
     return folder
+
+
+class MappedZeros:
+    """As `torch.zeros`, but in files with no name, so that the system may page the tensors out."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder, self._free = folder, torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def __call__(self, *shape: int, dtype: torch.dtype, device: object) -> Tensor:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if (taken := -(-nbytes // _ALIGNMENT) * _ALIGNMENT) > len(self._free):
+            with TemporaryFile(dir=self._folder) as file:  # each map holds a descriptor open
+                file.write(bytes(max(taken, _MAPPED_BYTES)))  # or a full disk would be a crash
+                file.flush()
+                self._free = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+        own, self._free = self._free[:nbytes], self._free[taken:]
+        return own.view(dtype).view(shape)
 
 
 class Spill:
