@@ -222,7 +222,7 @@ def _references(
     names: Sequence[str], subject: Subject, whole: Subject | None, options: Options
 ) -> dict[str, Subject | None]:
     """By method. Those that compare a trimmed model token by token get a trimmed reference."""
-    references = dict.fromkeys(names, whole)
+    references: dict[str, Subject | None] = dict.fromkeys(names, whole)
     if whole is None or not (kept := kept_tokens(subject.tokenizer, whole.tokenizer)):
         _require_same_vocabulary(subject, whole)
     elif by_token := [name for name in names if not _reads_texts(name, subject)]:
