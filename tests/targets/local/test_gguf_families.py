@@ -110,7 +110,7 @@ def test_a_size_is_kept_and_used(tmp_path, tiny, tokenizers, case):
     model = decoder(tiny, case).bfloat16()
     model.save_pretrained(source := tmp_path / "float")
     tokenizer_for(tokenizers, case).save_pretrained(source)
-    size, path = sum(p.numel() for p in model.parameters()) + 20_000, tmp_path / "m.gguf"
+    size, path = 9 * model.num_parameters() // 10 + 20_000, tmp_path / "m.gguf"
     flags = ["--size", f"{size}B", "--export", str(path), "--fast", "--max-kl", "20"]
     assert main(["quantize", str(source), *flags]) == 0
     assert 0.95 * size < path.stat().st_size <= size

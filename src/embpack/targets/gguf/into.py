@@ -18,6 +18,7 @@ from embpack.errors import InputError, MissingFileError, option
 from embpack.extras import require
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn import QuantizedEmbedding, QuantizedModule, module_kind
+from embpack.nn.swap import packed_tables
 from embpack.targets.gguf.families import head_width
 from embpack.targets.gguf.layout import by_gguf_name, paired_halves
 from embpack.targets.gguf.tables import (
@@ -91,9 +92,10 @@ class FileMatcher:
         self._model: Any = next(iter(outermost_models(model)), model)
         config: Any = self._model.config if outermost_models(model) else None
         self._config: Any = config and config.get_text_config()
+        folds = task_of(self._model).structure().folds if packed_tables(model) else ()
         self._folds = [  # those that the fit may have used
             fold
-            for fold in task_of(self._model).structure().folds
+            for fold in folds
             if all(isinstance(consumer, QuantizedModule) for consumer in fold.consumers)
         ]
         self._folded = {end for fold in self._folds for end in (fold.producer, *fold.consumers)}
