@@ -57,13 +57,20 @@ _GEMMA3 = _MIXED | {"query_pre_attn_scalar": 32}
 _LATENT = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16, "head_dim": 16}
 _LATENT |= {"num_key_value_heads": 2}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+_LINEAR_FIRST = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+_LINEAR_FIRST |= {
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
 _SEEN = {"image_token_index": IMAGE_ID}
 _QWEN_VISION = {"depth": 1, "embed_dim": 32, "out_hidden_size": WIDTH, "patch_size": 4}
 _QWEN_VL = {"text_config": {"rope_parameters": _ROPE}, "vision_config": _QWEN_VISION}
 _QWEN_VL |= {"image_token_id": IMAGE_ID, "video_token_id": 5}
 _NO_ZERO_ROW = {"pad_token_id": None}  # Gemma 3n takes its root, whose gradient is infinite
 _GEMMA3N = {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 256}
-_GEMMA3N["activation_sparsity_pattern"] = [0.95] * 2
+# llama.cpp takes a sample's deviation for its sparsity, which shows in a narrow layer.
+_GEMMA3N |= {"activation_sparsity_pattern": [0.95] * 2, "intermediate_size": 1024}
 _STARTED = {"decoder_start_token_id": 1}
 _TAGS = {"id2label": dict(enumerate(["O", "B-PER", "I-PER"]))}
 
@@ -79,6 +86,7 @@ FAMILIES = {
             gptj={"n_inner": None},
             gpt_neox={"intermediate_size": 4 * WIDTH},
             qwen3_moe={"head_dim": 32, "norm_topk_prob": True},
+            qwen3_5_moe_text=_TWO | _LINEAR_FIRST | {"initializer_range": 0.02},
             gemma2=_MIXED,
             gemma3_text=_GEMMA3,
             gemma3n_text=_MIXED | _GEMMA3N | _NO_ZERO_ROW,
@@ -122,7 +130,7 @@ FAMILIES = {
         *_each("", "clip siglip"),
     ]
 }
-SENTENCE_MODELS = ("sentence", "static", "sparse", "cross-encoder")
+SENTENCE_MODELS = ("sentence", "static", "sparse", "cross-encoder", "embeddinggemma")
 NAMES = [*FAMILIES, *SENTENCE_MODELS]
 
 
@@ -168,7 +176,7 @@ def transformers_model(name, **settings):
         for path, parameter in model.named_parameters():
             if parameter.dim() > 1 and not parameter.any():  # Gemma 3's projection
                 torch.nn.init.normal_(parameter, std=0.1)
-            if name == "gemma4_text" and "q_norm" in path:  # it learns attention's scale here
+            if name in ("gemma3n_text", "gemma4_text") and "q_norm" in path:  # attention's scale
                 torch.nn.init.constant_(parameter, len(parameter) ** -0.5)
     return model.eval()
 
@@ -180,6 +188,14 @@ def _sentence_model(name, folder):
     if name == "static":
         static = parts.StaticEmbedding(tokenizer(), embedding_dim=WIDTH)
         return st.SentenceTransformer(modules=[static, parts.Normalize()], device="cpu")
+    if name == "embeddinggemma":
+        model = transformers_model("gemma3_text", use_bidirectional_attention=True)
+        model.base_model.save_pretrained(folder)
+        tokenizer().save_pretrained(folder)
+        plain = {"bias": False, "activation_function": torch.nn.Identity()}
+        dense = parts.Dense(WIDTH, 96, **plain), parts.Dense(96, WIDTH, **plain)
+        steps = parts.Transformer(str(folder)), parts.Pooling(WIDTH), *dense, parts.Normalize()
+        return st.SentenceTransformer(modules=steps, device="cpu")
     inner = {"sentence": "xlm-roberta", "sparse": "bert", "cross-encoder": "bert (reranker)"}
     save(inner[name], folder)
     if name == "sparse":

@@ -225,7 +225,7 @@ def _cached_bytes(model: Any) -> int:
     layers, width = (getattr(config, n, None) or 1 for n in ("num_hidden_layers", "hidden_size"))
     stated = config.to_dict()  # Gemma 4's attribute raises, since its layers differ
     heads = [stated.get(name) for name in ("num_key_value_heads", "num_attention_heads")]
-    share = heads[0] / heads[1] if all(type(n) is int and n for n in heads) else 1  # type: ignore[operator]
+    share = heads[0] / heads[1] if all(type(n) is int and n for n in heads) else 1
     return int(2 * layers * width * share * model.dtype.itemsize)
 
 

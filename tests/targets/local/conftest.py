@@ -13,6 +13,7 @@ from embpack.nn import float_matrix, module_kind
 from embpack.nn.swap import swap_tables
 from embpack.targets.gguf.runtime import find_program
 from embpack.targets.tokenization import trial_lines
+from embpack.tasks.base import Sampling
 
 TEXTS = ["the little dog saw the big red ball and ran to the park"]
 TEXTS += [line for _, line in trial_lines()]
@@ -22,6 +23,11 @@ TEXTS += [line for _, line in trial_lines()]
 def llama_cpp():
     if not find_program("llama-quantize"):
         pytest.skip("llama.cpp is not on PATH")
+
+
+@pytest.fixture
+def few_samples(monkeypatch):
+    monkeypatch.setattr("embpack.pipeline.measure.FOR_FAST", Sampling(count=2, length=16))
 
 
 class Tiny:

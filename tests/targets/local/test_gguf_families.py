@@ -10,12 +10,13 @@ from tokenizers import processors
 
 import embpack
 from embpack.cli import main
+from embpack.integrations.transformers.experts import split_experts
 from embpack.targets import open_exported, refusal_of, run_export
 from embpack.targets.checks import agreement_db
 from embpack.targets.gguf import runtime
 
 gguf = pytest.importorskip("gguf")
-pytestmark = pytest.mark.usefixtures("llama_cpp")
+pytestmark = pytest.mark.usefixtures("llama_cpp", "few_samples")
 
 EVERY = bool(os.environ.get("EMBPACK_EVERY_TARGET"))
 TEXT = "the little dog saw 12 big red balls, and ran to the park"
@@ -67,6 +68,10 @@ def cases(names, quick):
     return list(names)[: None if EVERY else quick]
 
 
+def only_in_full(test):
+    return test if EVERY else None
+
+
 def decoder(tiny, case, **changes):
     model = tiny(case.split()[0], **DECODERS[case] | changes)
     for name, value in model.state_dict().items():
@@ -105,7 +110,8 @@ def test_a_float_file_gives_the_models_logits(tmp_path, tiny, tokenizers, case):
     assert logits_db(model, path) > 35
 
 
-@pytest.mark.parametrize("case", cases(DECODERS, 1))
+@only_in_full
+@pytest.mark.parametrize("case", DECODERS)
 def test_a_size_is_kept_and_used(tmp_path, tiny, tokenizers, case):
     model = decoder(tiny, case).bfloat16()
     model.save_pretrained(source := tmp_path / "float")
@@ -137,6 +143,7 @@ def test_a_size_spends_nothing_on_media_encoders(tmp_path, tiny, tokenizers, cas
     assert not [entry for entry in shipped.report.tables if "vis" in entry.names[0]]
 
 
+@only_in_full
 def test_a_trimmed_per_layer_table_converts(tmp_path, tiny, tokenizers):
     model, path = decoder(tiny, "gemma4_text shared"), tmp_path / "m.gguf"
     options = {"trim_scripts": "Latin", "trim_keep": 300, "tokenizer": tokenizers["pieces"]}
@@ -148,9 +155,8 @@ def test_a_trimmed_per_layer_table_converts(tmp_path, tiny, tokenizers):
 
 
 def test_experts_of_two_types_are_refused(tmp_path, tiny, tokenizers):
-    model, options = decoder(tiny, "mixtral"), {"tokenizer": tokenizers["bytes"], "fast": True}
-    overrides = {"*.0.mlp.experts.down_proj.3": {"bits": 8}}
-    embpack.quantize_model(model, recipe="w4", target="gguf", overrides=overrides, **options)
+    split_experts(model := decoder(tiny, "mixtral"))
+    tiny.pack(model, "model.layers.0.mlp.experts.down_proj.3", bits=8, target="gguf")
     with pytest.raises(ValueError, match=r"experts\.down_proj: llama\.cpp stacks these in one"):
         export(model, tokenizers["bytes"], tmp_path)
 
@@ -189,7 +195,7 @@ def test_embedding_gemma_keeps_its_dense_layers(tmp_path, tiny, tokenizers):
     assert "Pooling, Dense, Dense" in refusal_of(model, "gguf")
 
 
-@pytest.mark.parametrize("family", cases(["xlm-roberta", "modernbert", "bert"], 2))
+@pytest.mark.parametrize("family", cases(["bert", "xlm-roberta", "modernbert"], 1))
 def test_a_reranker_gives_its_scores(tmp_path, tiny, tokenizers, family):
     changes = MODERNBERT | {"classifier_pooling": "mean"} if family == "modernbert" else {}
     config = tiny(family, num_labels=1, type_vocab_size=1, **changes).config

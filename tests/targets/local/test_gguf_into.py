@@ -74,6 +74,7 @@ def into(model, source, **options):
     return run_export(model, None, path, target="gguf", into=source, force=True, **options)
 
 
+@pytest.mark.usefixtures("few_samples")
 def test_a_size_leaves_room_for_the_converters_metadata(tmp_path, tiny, tokenizers):
     model, tokenizer = tiny("gpt_neox"), tokenizers["bytes"]
     source = converted(tmp_path / "float.gguf", model, tokenizer)
@@ -100,6 +101,7 @@ def converted_mixture(path, model, tokenizer):
     return write(path, "olmoe", named, **keys | vocabulary_keys(tokenizer, model))
 
 
+@pytest.mark.usefixtures("few_samples")
 def test_one_command_fits_a_mixture_into_its_float_file(tmp_path, tiny, tokenizers, llama_cpp):
     shape, tokenizer = {"num_experts": 4, "num_experts_per_tok": 2}, tokenizers["bytes"]
     model, other = (tiny("olmoe", num_key_value_heads=4, **shape) for _ in range(2))

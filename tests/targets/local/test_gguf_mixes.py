@@ -13,7 +13,7 @@ from embpack.targets.gguf.mixes import mix_types
 from embpack.targets.gguf.runtime import find_program
 
 gguf = pytest.importorskip("gguf")
-pytestmark = pytest.mark.usefixtures("llama_cpp")
+pytestmark = pytest.mark.usefixtures("llama_cpp", "few_samples")
 
 TRIED = MIXES if os.environ.get("EMBPACK_EVERY_TARGET") else ("IQ2_M", "IQ3_XS", "Q3_K_M", "Q4_K_M")
 

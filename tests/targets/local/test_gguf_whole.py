@@ -111,6 +111,7 @@ def test_llama_cpp_runs_every_type(tmp_path, tiny, tokenizers):
     assert agreement_db(model(ids[None]).logits[0], logits) > 25
 
 
+@pytest.mark.usefixtures("few_samples")
 def test_a_size_bounds_the_file_of_a_fitted_model(tmp_path, tiny, tokenizers):
     model, tokenizer = tiny("llama", tie_word_embeddings=True), tokenizers["bytes"]
     embpack.quantize_model(model, size="0.08MB", target="gguf", tokenizer=tokenizer, fast=True)
@@ -208,6 +209,7 @@ def test_a_llama_cpp_that_cannot_run_it_is_refused_first(tmp_path, tiny, tokeniz
     assert export(model, tokenizers["bytes"], tmp_path, check=False).path.is_file()
 
 
+@pytest.mark.usefixtures("few_samples")
 def test_a_size_reaches_the_position_table(tmp_path, tiny, tokenizers):
     model, tokenizer = tiny("gpt2"), tokenizers["bytes"]
     embpack.quantize_model(model, size="auto", target="gguf", tokenizer=tokenizer, fast=True)

@@ -289,7 +289,7 @@ def write_copy(reader: Any, weights: dict[str, Weight], path: Path, *, relabel: 
         for tensor in reader.tensors:  # one at a time in memory
             ours = new.get(tensor.name)
             data = weights[tensor.name].encoded(ours.type).numpy() if ours else tensor.data
-            file.write(data.reshape(-1).view(np.uint8))
+            file.write(data.reshape(-1).view(np.uint8).data)
             _pad(file, alignment)
         if relabel and (label := reader.fields.get("general.file_type")):
             file.seek(label.offset + sum(part.nbytes for part in label.parts[:-1]))

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -38,7 +38,7 @@ class _File(NamedTuple):
 
 def _guessed_weights(model: nn.Module) -> dict[str, Weight]:
     """About what the converter makes of a family that is not written whole."""
-    network = next(iter(outermost_models(model)), model)
+    network: Any = next(iter(outermost_models(model)), model)
     config = network.config.get_text_config() if outermost_models(model) else None
     known = {re.sub("[-_]", "", n): n for n in require("gguf", "gguf").MODEL_ARCH_NAMES.values()}
     architecture = known.get(re.sub("[-_]", "", getattr(config, "model_type", "")), "llama")
