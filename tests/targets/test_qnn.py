@@ -5,7 +5,6 @@ import torch
 import zoo
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
-from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import embpack
 from embpack.integrations.llama2c import load_checkpoint, load_tokenizer
@@ -111,27 +110,33 @@ def test_stories260k_tells_its_story_at_16a4w(data_dir, tmp_path):
     )
 
 
-class Sink(LlamaDecoderLayer):
-    """As in trained models, it gives the first token alone huge activations."""
-
-    def forward(self, states, position_ids, **others):
-        states = super().forward(states, position_ids=position_ids, **others)
-        gain = torch.where(position_ids == 0, 60.0, 1.0)[..., None]
-        return states + self.mlp(self.post_attention_layernorm(states) * gain)
-
-
-def test_a_huge_first_token_leaves_the_others_their_precision(tmp_path):
+def sink_model():
+    """As in trained models, one MLP gives a few tokens huge activations: here, the ids 0 and 1."""
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 64}
-    model = LlamaForCausalLM(LlamaConfig(**shape, num_hidden_layers=2, initializer_range=0.2))
-    model.model.layers[0].__class__ = Sink
-    embpack.quantize_model(model.eval(), recipe="w8", overrides={"*": {"method": "minmax"}})
+    config = LlamaConfig(**shape, num_hidden_layers=2, initializer_range=0.2, bos_token_id=1)
+    model = LlamaForCausalLM(config).eval().requires_grad_(False)
+    table, layer = model.model.embed_tokens.weight, model.model.layers[0]
+    table[:, 0], layer.self_attn.o_proj.weight[0] = 0, 0
+    table[:2, 0] = 6
+    for projection in (layer.mlp.gate_proj, layer.mlp.up_proj):
+        projection.weight[0] = 10 * torch.eye(32)[0]
+    layer.mlp.down_proj.weight[:, 0] *= 10
+    model.lm_head.weight[:2] = 0  # so that calibration seldom samples them
+    return model
+
+
+def test_a_huge_token_anywhere_is_right_and_leaves_the_others_their_precision(tmp_path):
+    model = sink_model()
+    embpack.quantize_model(model, recipe="w8", overrides={"*": {"method": "minmax"}})
     path = embpack.export(
         model, None, tmp_path / "m.onnx", target="qnn", max_seq_len=8, check=False
     )
-    ids = torch.randint(64, (8,))
-    expected, found = model(ids[None]).logits[0].detach(), open_exported(path).runner.feed(ids)
-    assert decibels(expected[0], found[0]) > 32
-    assert decibels(expected[1:], found[1:]) > 32
+    ids = torch.tensor([1, 9, 30, 1, 17, 0, 52, 8])
+    output = model(ids[None], output_hidden_states=True)
+    peaks = output.hidden_states[1][0].abs().amax(1)
+    assert peaks[ids < 2].min() > 500 * peaks[ids >= 2].max()
+    found = open_exported(path).runner.feed(ids)
+    assert min(map(decibels, output.logits[0], found)) > 45
 
 
 def test_an_encoder_pools_only_its_tokens(random_model, word_tokenizer, tmp_path):

@@ -23,7 +23,7 @@ from embpack.targets.onnx.runtime import run_in_order
 from embpack.targets.qnn import runtime
 from embpack.targets.qnn.interfaces import PaddedEncoder, StepLM, StepRunner, padded_encoder
 from embpack.targets.qnn.operators import Translation, require_translatable
-from embpack.targets.qnn.ranges import FirstToken, RangeTracer
+from embpack.targets.qnn.ranges import GiantTokens, RangeTracer
 from embpack.targets.qnn.simplify import simplify
 from embpack.targets.qnn.tables import FORMATS
 from embpack.tasks.causal import Generation, one_way_refusal, state_refusal
@@ -98,7 +98,7 @@ def _translate_text_model(job: ExportJob) -> Any:
     tracer(*model.example())
     model.calibrate(tracer, job.calibration)
     if job.is_causal:
-        FirstToken(tracer).shrink()
+        GiantTokens(tracer).shrink()
     _keep_for_check(job, translation := Translation(tracer, tables), model.opened)
     return translation.run(model.input_names, model.output_names)
 

@@ -13,11 +13,8 @@ from embpack.errors import InputError, option
 from embpack.targets.lowering import LINEAR, LOOKUP, PER_CHANNEL, PER_TOKEN, STATIC, GraphTable
 from embpack.targets.qnn import tables
 from embpack.targets.qnn.builder import MOST_CODE, Builder, Coded, Grid
-from embpack.targets.qnn.ranges import RangeTracer
+from embpack.targets.qnn.ranges import HEADROOM, RangeTracer, overflows, sound_row
 from embpack.tasks.examples import tensors_of
-
-# Room for values that calibration did not see. It costs half a bit of 16.
-HEADROOM = 1.4
 
 aten = torch.ops.aten
 # Takes the translation, the node, and then the node's own arguments.
@@ -302,6 +299,22 @@ def _layer_norm(
         return t.builder.compute("LayerNormalization", grid, *inputs, axis=-len(shape), epsilon=eps)
 
     return t.with_bias(node, normalize, bias)
+
+
+@rule(overflows)
+def _overflows(t: Translation, node: Node, rows: Node, limit: float, earlier: Node | None) -> Any:
+    b = t.builder
+    sizes = b.move("Abs", b.slice(t.value(rows), -2, 0, 1))
+    peak = b.move("ReduceMax", sizes, b.ints([-1]), keepdims=1)
+    bound = b.coded([round(limit / peak.grid.scale) + peak.grid.zero_point], peak.grid)
+    found = b.plain("Greater", b.dequantize(peak), b.dequantize(bound))
+    return found if earlier is None else b.plain("Or", found, t.value(earlier))
+
+
+@rule(sound_row)
+def _sound_row(t: Translation, node: Node, rows: Node, overflowed: Node) -> Coded:
+    first, second = (t.builder.slice(t.value(rows), -2, row, row + 1) for row in (0, 1))
+    return t.builder.compute("Where", first.grid, t.value(overflowed), second, first)
 
 
 @rule(aten.embedding.default)

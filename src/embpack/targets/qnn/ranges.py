@@ -1,9 +1,8 @@
-"""Calibrates the range of each tensor in a graph, and narrows those that the first token widens."""
+"""Calibrates the range of each tensor in a graph, and narrows those that a few tokens widen."""
 
 import math
 from array import array
-from collections import defaultdict
-from functools import cache
+from functools import reduce
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from torch.fx import GraphModule, Interpreter, Node
 from embpack.errors import InputError
 from embpack.targets.lowering import LINEAR, STATIC
 
+# Room for values that calibration did not see. It costs half a bit of 16.
+HEADROOM = 1.4
 # Attention masks hide a score by adding about float32's lowest value.
 MASKED_BELOW = -1e30
 # How far under the lowest real score a hidden one is put instead: e**-20 rounds to nothing.
@@ -22,9 +23,9 @@ aten = torch.ops.aten
 _ADD, _MUL = aten.add.Tensor, aten.mul.Tensor
 _NORMS = (aten.rms_norm.default, aten.layer_norm.default)
 
-_ROOM = 2  # the first token stays this much larger, as room for tokens that calibration missed
-_GIANT = 8  # a later token with so many times the usual peak counts as a first one
-_MOST_CLIPPED = 0.05  # the share of the calls that may be left to clip as such
+_ROOM = 2  # a giant token stays this much larger, as room for tokens that calibration missed
+_GIANT = 8  # a token with so many times the usual peak counts as a giant
+_FULL = 0.98  # a value this near to its grid's end may have been clipped
 _LEAST_MEAN_SQUARE = 1e-2  # after shrinking, so that a norm's epsilon still counts for nothing
 
 
@@ -49,12 +50,10 @@ class RangeTracer(Interpreter):
                 self.positional.add(node)
         self.ranges: dict[Node, tuple[float, float]] = {}
         self.history: dict[Node, array[float]] = {}  # the least and the most of each call in turn
-        self.called_at: list[int] = []  # each call's position
         self.masked: set[Node] = set()
 
     @torch.no_grad()
     def __call__(self, *inputs: Any) -> Any:
-        self.called_at += [int(inputs[1])] if self.position else []
         return self.run(*inputs, enable_io_processing=False)
 
     def run_node(self, n: Node) -> Any:
@@ -104,32 +103,44 @@ def _without_repeats(value: Tensor) -> Tensor:
     return value[tuple(slice(None) if stride else slice(1) for stride in value.stride())]
 
 
-def _at_first(position: Tensor, value: float) -> Tensor:
-    return torch.where(position == 0, value, 1.0)
+def _row_factors(value: float) -> Tensor:
+    return torch.tensor([[1.0], [value]])
 
 
-class FirstToken:
-    """Shrinks a text's first token wherever it dwarfs the others, and keeps the function.
+def overflows(rows: Tensor, limit: float, earlier: Tensor | None) -> Tensor:
+    """Whether the first of two rows passes `limit`, here or `earlier`."""
+    found = rows[..., :1, :].abs().amax(-1, keepdim=True) > limit
+    return found if earlier is None else found | earlier
 
-    In many language models its activations are hundreds of times larger from some layer on (the
-    attention sink). One 16-bit grid for both would leave an ordinary token a few steps. But a norm
-    ignores its input's scale, and sums, products and Linears without a bias pass a scale on. So on
-    the way to a norm, a *carrier* node holds its value over a factor, which is 1 after position 0.
+
+def sound_row(rows: Tensor, overflowed: Tensor) -> Tensor:
+    return torch.where(overflowed, rows[..., 1:, :], rows[..., :1, :])
+
+
+class GiantTokens:
+    """Gives a token that dwarfs the others a scale of its own, and keeps the function.
+
+    In many language models the first token, and now and then a later one, is hundreds of times
+    larger from some layer on (an attention sink). One 16-bit grid for all would leave an ordinary
+    token a few steps. But a norm ignores its input's scale, and sums, products and Linears without
+    a bias pass a scale on. So on the way to a norm, a *carrier* node holds two rows: its value, and
+    its value over a factor. The norm reads the second once the first has overflowed its grid.
     """
 
     def __init__(self, tracer: RangeTracer) -> None:
         self._tracer, self._graph = tracer, tracer.graph
-        self._factors: dict[Node, float] = defaultdict(lambda: 1.0)
-        self._ratio = cache(self._new_ratio)
+        self._factors: dict[Node, float] = {}  # of the nodes that hold two rows
+        self._limits: dict[Node, float] = {}  # of those whose first row a giant overflows
         self._carriers = self._find_carriers()
-        self._first = torch.tensor(tracer.called_at) == 0
-        self._ordinary = ~self._first & ~self._later_giants()
+        sums = (self._peaks(node) for node in self._carriers if node.target is _ADD)
+        huge = (peaks > _GIANT * peaks.median() for peaks in sums)
+        self._giants = reduce(torch.logical_or, huge, torch.tensor(False))  # for each call
 
     def shrink(self) -> None:
-        for node in self._carriers:
+        for node in self._carriers if self._giants.any() else ():
             operands = self._operands(node)
             if node.target is STATIC:
-                if self._factors[operands[0]] != 1:  # the recipe's grid was for the whole value
+                if operands[0] in self._factors:  # the recipe's grid was for the whole value
                     node.replace_all_uses_with(operands[0])
                     self._graph.erase_node(node)
                 continue
@@ -137,13 +148,16 @@ class FirstToken:
             if node.target is _ADD:
                 wanted = dict.fromkeys(operands, factor)
             else:
-                others = math.prod(self._factors[x] for x in operands[1:])
-                wanted = {operands[0]: factor / others}
+                wanted = {operands[0]: factor / math.prod(map(self._factor, operands[1:]))}
             for operand, each in wanted.items():
-                if each != self._factors[operand]:
+                if each != self._factor(operand):
                     node.replace_input_with(operand, self._rescaled(operand, each, before=node))
-            if factor != 1:
+            if not self._factors.keys().isdisjoint(node.all_input_nodes):
                 self._hold(node, node, factor)
+        self._choose_rows()
+
+    def _factor(self, node: Node) -> float:
+        return self._factors.get(node, 1.0)
 
     def _ends(self, node: Node) -> Tensor:
         """The least and the most in each call."""
@@ -151,15 +165,6 @@ class FirstToken:
 
     def _peaks(self, node: Node) -> Tensor:
         return self._ends(node).abs().amax(1)
-
-    def _later_giants(self) -> Tensor:
-        """The few calls whose token is like a first one, as a repeat of it is. They will clip."""
-        giants = torch.zeros_like(self._first)
-        if sums := [self._peaks(node) for node in self._carriers if node.target is _ADD]:
-            peaks = torch.stack(sums).amax(0)
-            bound = max(_GIANT * peaks[~self._first].median(), peaks[self._first].min() / _GIANT)
-            giants = ~self._first & (peaks > bound)
-        return giants & (giants.float().mean() <= _MOST_CLIPPED)
 
     def _operands(self, node: Node) -> list[Node]:
         """Those whose scales the node passes on. Empty if it is of another sort."""
@@ -173,7 +178,8 @@ class FirstToken:
         """In order, the nodes from which every path leads through such nodes to a norm."""
         found: dict[Node, None] = {}
         for node in reversed(self._graph.nodes):
-            if self._operands(node) and all(
+            is_one_row = self._operands(node) and node.meta["val"].shape[-2:-1] == (1,)
+            if is_one_row and all(
                 user in found or (user.target in _NORMS and user.args[0] is node)
                 for user in node.users
             ):
@@ -184,33 +190,44 @@ class FirstToken:
         """A power of two, so that multiplying by it rounds nothing."""
         # A sum that cancels the large values must still hold them in its operands.
         sources = [node, *operands] if node.target is _ADD else [node]
-        largest = max(float(self._peaks(x)[self._first].max()) for x in sources)
-        wanted = largest / _ROOM / (float(self._peaks(node)[self._ordinary].max()) or 1)
+        largest = max(float(self._peaks(x)[self._giants].max()) for x in sources)
+        wanted = largest / _ROOM / (float(self._peaks(node)[~self._giants].max()) or 1)
         if node.target is not _ADD:
-            wanted = max(wanted, math.prod(self._factors[x] for x in operands))
-        least_peak = math.sqrt(_LEAST_MEAN_SQUARE * node.meta["val"].shape[-1])
-        most = float(self._peaks(node)[self._first].min()) / least_peak
-        return 2.0 ** math.floor(math.log2(max(1, min(wanted, most))))
+            wanted = max(wanted, math.prod(map(self._factor, operands)))
+        if any(user.target in _NORMS for user in node.users):
+            least_peak = math.sqrt(_LEAST_MEAN_SQUARE * node.meta["val"].shape[-1])
+            wanted = min(wanted, float(self._peaks(node)[self._giants].median()) / least_peak)
+        return 2.0 ** math.floor(math.log2(max(1, wanted)))
 
     def _rescaled(self, x: Node, factor: float, *, before: Node) -> Node:
-        ratio = self._ratio(self._factors[x] / factor)
         with self._graph.inserting_before(before):
+            ratio = self._graph.call_function(_row_factors, (self._factor(x) / factor,))
             node = self._graph.call_function(_MUL, (x, ratio))
         node.meta["val"] = x.meta["val"]
         self._tracer.live.add(node)
         self._hold(node, x, factor)
         return node
 
-    def _new_ratio(self, value: float) -> Node:
-        with self._graph.inserting_after(self._tracer.inputs[-1]):
-            node = self._graph.call_function(_at_first, (self._tracer.position, value))
-        node.meta["val"] = torch.ones(1)
-        self._tracer.positional.add(node)
-        return node
-
     def _hold(self, node: Node, source: Node, factor: float) -> None:
-        """`node` holds the values of `source`, with the first token's over `factor`."""
-        each = self._ends(source)
-        ends = torch.cat([each[self._first] / factor, each[self._ordinary], torch.zeros(1, 2)])
+        """`node` holds the values of `source`, and below them the same over `factor`."""
+        each, (*leading, _, width) = self._ends(source), node.meta["val"].shape
+        ends = torch.cat([each[self._giants] / factor, each[~self._giants], torch.zeros(1, 2)])
         self._tracer.ranges[node] = float(ends.min()), float(ends.max())
-        self._factors[node] = factor
+        self._factors[node], node.meta["val"] = factor, torch.empty(*leading, 2, width)
+        if each.min() < ends.min() * HEADROOM or each.max() > ends.max() * HEADROOM:
+            peak = float(ends.abs().max())
+            self._tracer.ranges[node] = -peak, peak
+            self._limits[node] = peak * HEADROOM * _FULL
+
+    def _choose_rows(self) -> None:
+        """Watch each grid that a giant would overflow, and hand each norm the row that is right."""
+        overflowed = None
+        for node in [node for node in self._graph.nodes if node in self._factors]:
+            with self._graph.inserting_before(node.next):
+                if node in self._limits or overflowed is None:
+                    limit = self._limits.get(node, max(map(abs, self._tracer.ranges[node])))
+                    overflowed = self._graph.call_function(overflows, (node, limit, overflowed))
+                    self._tracer.live.add(overflowed)
+                for norm in [user for user in node.users if user.target in _NORMS]:
+                    norm.update_arg(0, self._graph.call_function(sound_row, (node, overflowed)))
+                    self._tracer.live.add(norm.all_input_nodes[0])
