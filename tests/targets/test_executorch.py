@@ -96,6 +96,13 @@ def test_every_format_keeps_its_values_at_any_length(uses, shape):
         assert relative_error(scores, expected) < 1e-4, module.table
 
 
+@pytest.mark.parametrize("outside", [ROWS, -1, 2**31 - 1])
+def test_an_id_out_of_range_fails_the_call(uses, outside):
+    ids = torch.tensor([[ROWS - 1, outside]], dtype=torch.int32)
+    with pytest.raises(RuntimeError, match="execute"):
+        runner(uses[1])(ids, torch.zeros(1, 2, WIDTH))
+
+
 def test_the_file_calls_the_three_operators_and_xnnpack(uses):
     forward = plan(uses[1])
     called = {(op.name, op.overload) for op in forward.operators if "embedding" in op.name}

@@ -78,6 +78,7 @@ class Embedding(nn.Module):
     weight: Tensor
     scales: Tensor
     zero_points: Tensor | None
+    one_zero: Tensor
 
     def __init__(self, table: PackedTable) -> None:
         super().__init__()
@@ -92,10 +93,14 @@ class Embedding(nn.Module):
         self.register_buffer("weight", pack_codes(codes, self.bits))
         self.register_buffer("scales", scales.squeeze(1))
         self.register_buffer("zero_points", zero_points)
+        self.register_buffer("one_zero", torch.zeros(1, dtype=torch.long))
 
     def forward(self, ids: Tensor) -> Tensor:
         table, ids = (self.weight, self.scales, self.zero_points), ids.long()
         check_embedding_call(*table, ids, bits=self.bits, dtype=torch.float32)
+        # The kernels read past the table or abort on an id out of range. `index_select` fails the
+        # call instead, and is given an index other than 0 for just those ids.
+        ids = ids + self.one_zero.index_select(0, ids - ids.clamp(0, len(self.weight) - 1))
         # Without `.dtype`, the kernel reads the scales as if they had the output's type.
         operator = getattr(torch.ops.quantized_decomposed, OPERATORS[self.bits]).dtype
         return operator(*table, -self.middle, self.middle - 1, ids, dtype=torch.float32)
