@@ -117,8 +117,6 @@ def test_the_task_picks_the_output(name, task, folder, output):
             None,
             r"cannot carry Whisper.*speech-recognition\); use target=.onnx",
         ),
-        ("whisper", "executorch", None, "cannot carry"),
-        ("deberta-v2", "executorch", None, "fails to allocate"),
         ("camembert", "gguf", None, "cannot carry"),
         ("camembert", "onnx", "fill-mask", "its tasks are token-classification and feature-ex"),
         ("camembert", "onnx", "summary", "task must be one of"),

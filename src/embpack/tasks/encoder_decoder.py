@@ -108,16 +108,16 @@ def _decode(
     cache.cross_attention_cache.layers = cross
     cache.is_updated = dict.fromkeys(range(len(cross)), False)
     encoded: Any = BaseModelOutput(last_hidden_state=cast(Any, fresh))
-    encoded.attention_mask = None  # Moonshine's encoder passes its own on
-    masks = {}
-    if encoder_attention_mask is not None:  # in 4-D, or the model would cut it to `fresh`
-        masks["attention_mask"] = added_mask(encoder_attention_mask)
+    if encoder_attention_mask is None:
+        encoder_attention_mask = input_ids.new_ones(encoder_hidden_states.shape[:2])
+    # In 4-D, or the model would cut it to `fresh`. Moonshine reads it from the encoder's output.
+    encoded.attention_mask = added_mask(encoder_attention_mask)
     logits = model(
         encoder_outputs=encoded,
         decoder_input_ids=input_ids,
         cache=cache,
         use_cache=True,
-        **masks,
+        attention_mask=encoded.attention_mask,
     ).logits
     layers = (layer for pair in zip(own, cross, strict=True) for layer in pair)
     return logits, *(state for layer in layers for state in (layer.keys, layer.values))

@@ -115,6 +115,10 @@ class Interface(ABC):
             raise InputError(f"{asked} exceeds the model's {limit} positions")
         return self.max_seq_len or min(default, limit)
 
+    def planned_sizes(self) -> dict[str, int]:
+        """For such a target: the bounds on the free sizes that do not count tokens, by name."""
+        return {}
+
     def trial_tokens(self, context: int) -> int:
         """Enough to pass each length within `context` at which the model's behaviour changes."""
         models = outermost_models(self.task.model)

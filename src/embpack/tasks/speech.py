@@ -16,6 +16,8 @@ from embpack.tasks.sampling import OPENERS, generate, until_end
 from embpack.tasks.tracing import BATCH_AXES, Axes
 
 _TEXTS_A_SOUND = 8  # the encoder is the slow half, and its positions are many already
+_PLANNED_SECONDS = 30
+_FRAMES_A_SECOND = {"input_values": 16_000, "input_features": 100}
 
 
 class Transcription(Seq2Seq, MediaInterface):
@@ -26,6 +28,15 @@ class Transcription(Seq2Seq, MediaInterface):
         sound = self.media_inputs(0)[name]
         is_fixed = hasattr(self.model.config, "num_mel_bins")  # Whisper pads to 30 seconds
         return {name: (torch.cat([sound, sound]), BATCH_AXES if is_fixed else ("batch", "frames"))}
+
+    @torch.no_grad()
+    def planned_sizes(self) -> dict[str, int]:
+        ((name, (sound, axes)),) = self.example_source().items()
+        if axes != BATCH_AXES:
+            frames = _PLANNED_SECONDS * _FRAMES_A_SECOND[name]
+            sound = sound.new_zeros(1, frames, *sound.shape[2:])
+        positions = self.model.get_encoder()(sound[:1])[0].shape[1]
+        return {"frames": sound.shape[1], "source_tokens": positions, "past_source": positions}
 
     def trial_source(self, tokens: int) -> dict[str, Tensor]:
         name = self.model.main_input_name

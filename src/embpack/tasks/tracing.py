@@ -40,7 +40,7 @@ class Graph:
     input_names: list[str] | None = None
     output_names: list[str] | None = None
     axes: Mapping[str, Axes] = field(default_factory=dict)
-    most: int | None = None  # the bound on every free size
+    most: Mapping[str, int] | None = None  # the bound on each free size, by its name
     given_shapes: Any = None  # `dynamic_shapes` for a graph that has no `axes`
 
     @property
@@ -48,10 +48,13 @@ class Graph:
         """`dynamic_shapes` for `torch.export`."""
         if not self.axes:
             return self.given_shapes
-        shapes = ShapesCollection()
+        shapes, most = ShapesCollection(), self.most
         for name, tensor in self.feeds().items():
-            sizes = enumerate(self.axes[name])
-            shapes[tensor] = {i: Dim.DYNAMIC(max=self.most) for i, size in sizes if size}
+            shapes[tensor] = {
+                axis: Dim.DYNAMIC(max=None if most is None else most[size])
+                for axis, size in enumerate(self.axes[name])
+                if size
+            }
         return shapes
 
     def feeds(self) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Target `executorch`: a `.pte` on its embedding operators, with Linear layers on XNNPACK."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from embpack.errors import InputError, option, refusing
-from embpack.integrations.transformers.structure import outermost_models
 from embpack.targets.base import ExportJob, Opened, Target
 from embpack.targets.checks import ROUNDED_DB
 from embpack.targets.executorch.language import (
@@ -19,13 +19,14 @@ from embpack.targets.executorch.language import (
     StatefulRunner,
     attention_refusal,
 )
+from embpack.targets.executorch.planning import sizing_pass
 from embpack.targets.executorch.runtime import Program, executorch_module, load_runtime, method_of
 from embpack.targets.executorch.tables import FORMATS, imitate_xnnpack, lower_tables
 from embpack.targets.files import ExportRecord
 from embpack.tasks.causal import Generation
 from embpack.tasks.dual_encoder import Towers
 from embpack.tasks.encoder import TextEncoding
-from embpack.tasks.encoder_decoder import TextToText
+from embpack.tasks.encoder_decoder import Seq2Seq
 from embpack.tasks.examples import FlatCall
 from embpack.tasks.interface import row_by_row
 from embpack.tasks.tracing import Graph, capture, graph_module, quiet, with_cache
@@ -112,7 +113,7 @@ def _write_program(methods: dict[str, ExportedProgram], constants: Any, path: Pa
         partitioner=[_partitioner()],
         constant_methods=constants,
         compile_config=exir.EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True),
-    ).to_executorch()
+    ).to_executorch(exir.ExecutorchBackendConfig(sym_shape_eval_pass=sizing_pass()))
     _require_kernels(program)
     with path.open("wb") as file:
         program.write_to_file(file)
@@ -128,7 +129,9 @@ def _graphs(job: ExportJob) -> tuple[list[Graph], dict[str, Any] | None, dict[st
         model = CachedLanguageModel(job.interface)
         return [model.graph()], model.constants(), {"max_seq_len": model.positions}
     tokens = job.interface.planned_tokens(DEFAULT_TOKENS)
-    graphs = [replace(graph.fixing(batch=1), most=tokens) for graph in job.interface.graphs]
+    graphs = [graph.fixing(batch=1) for graph in job.interface.graphs]
+    most = defaultdict(lambda: tokens, job.interface.planned_sizes())
+    graphs = [replace(graph, most=most) for graph in graphs]
     constants = {"get_max_seq_len": tokens, "get_vocab_size": job.interface.task.vocabulary}
     names = {method_of(graph.name): (graph.input_names, graph.output_names) for graph in graphs}
     details = {"max_seq_len": tokens, "methods": names, "past": graphs[-1].cache_shapes}
@@ -139,19 +142,12 @@ class ExecuTorch(Target):
     formats = FORMATS
     runtime = "ExecuTorch"
     suffix = ".pte"
-    # No speech: its planned memory is bounded in tokens, and a sound is longer than that.
-    carries = (Generation, TextEncoding, TextToText, Towers)
+    carries = (Generation, TextEncoding, Seq2Seq, Towers)
     options = ("dynamic_shapes", "max_seq_len")
     bounds_examples = True
     bytes_per_layer = 12_000
 
     def refusal(self, job: ExportJob) -> str | None:
-        configs = (inner.config for inner in outermost_models(job.model))
-        if any(c.model_type == "deberta-v2" and c.position_biased_input for c in configs):
-            problem = (
-                "ExecuTorch fails to allocate the tensors of a DeBERTa-v2 with absolute positions"
-            )
-            return f"{problem}; use {option('target', 'onnx')}"
         return attention_refusal(job.model) if job.is_causal else None
 
     def write(self, job: ExportJob, path: Path) -> dict[str, Any]:
