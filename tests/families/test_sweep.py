@@ -36,6 +36,7 @@ def test_each_step_is_right(name, tmp_path):
         ("paligemma", "onnx folder"),  # its prompt attends both ways
         ("bart (classifier)", "onnx"),  # it reads the last end token
         ("moonshine", "onnx"),
+        ("whisper", "executorch"),
         ("olmo", "onnx"),  # packed, it has no parameter left
     ],
 )

@@ -67,7 +67,11 @@ _SEEN = {"image_token_index": IMAGE_ID}
 _QWEN_VISION = {"depth": 1, "embed_dim": 32, "out_hidden_size": WIDTH, "patch_size": 4}
 _QWEN_VL = {"text_config": {"rope_parameters": _ROPE}, "vision_config": _QWEN_VISION}
 _QWEN_VL |= {"image_token_id": IMAGE_ID, "video_token_id": 5}
+_MAMBA = _TWO | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"}
+_MAMBA |= {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 32, "mamba_chunk_size": 16}
 _NO_ZERO_ROW = {"pad_token_id": None}  # Gemma 3n takes its root, whose gradient is infinite
+_DELTA = _TWO | _LINEAR_FIRST
+_DELTA["rope_parameters"] = _ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
 _GEMMA3N = {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 256}
 # llama.cpp takes a sample's deviation for its sparsity, which shows in a narrow layer.
 _GEMMA3N |= {"activation_sparsity_pattern": [0.95] * 2, "intermediate_size": 1024}
@@ -95,6 +99,7 @@ FAMILIES = {
             llama4_text={},
             deepseek_v3=_LATENT,
             lfm2=_TWO | {"layer_types": ["conv", "full_attention"]},
+            granitemoehybrid=_MAMBA | {"num_local_experts": 0, "num_experts_per_tok": 0},
         ),
         *_each("ForMaskedLM", "bert roberta albert distilbert mpnet", modernbert=_TWO),
         *_each("", "xlm-roberta electra nomic_bert"),
@@ -126,6 +131,7 @@ FAMILIES = {
             idefics3={"image_token_id": IMAGE_ID},
             qwen2_vl=_QWEN_VL,
             qwen2_5_vl=_QWEN_VL,
+            qwen3_5=_QWEN_VL | {"text_config": _DELTA},
         ),
         *_each("", "clip siglip"),
     ]
@@ -178,6 +184,8 @@ def transformers_model(name, **settings):
                 torch.nn.init.normal_(parameter, std=0.1)
             if name in ("gemma3n_text", "gemma4_text") and "q_norm" in path:  # attention's scale
                 torch.nn.init.constant_(parameter, len(parameter) ** -0.5)
+            if path.endswith("A_log") and parameter.dim() == 1:  # so that its state lasts
+                parameter.data -= 5
     return model.eval()
 
 

@@ -41,7 +41,8 @@ def optimum(folder, lines, texts, task, output, sound=None, **_):
 def genai(lines, texts, **_):
     import onnxruntime_genai as og
 
-    exec("\n".join(lines[3:5]), names := {})
+    start = lines.index("import onnxruntime_genai")
+    exec("\n".join(lines[start : start + 2]), names := {})
     model = names["model"]
     ids, parameters = og.Tokenizer(model).encode(texts[0]), og.GeneratorParams(model)
     parameters.set_search_options(max_length=len(ids) + NEW_TOKENS, do_sample=False)

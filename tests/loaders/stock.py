@@ -20,6 +20,7 @@ import pytest
 import sentence_transformers as st
 import torch
 import transformers
+import zoo
 
 import embpack
 from embpack.integrations.adopting import adopt_tables
@@ -321,6 +322,21 @@ def test_each_form_of_a_table_runs_on_webgpu(ask, site, bits, grid, width, group
         ("lookup", "block", "integer", "wide"), expected, found, strict=True
     ):
         assert agreement_db(wanted.flatten(), values) > 30, name
+
+
+@pytest.mark.parametrize("name", ["lfm2", "granitemoehybrid", "qwen3_5"])
+def test_the_loaders_carry_a_hybrid_s_state(site, ask, name):
+    model, tokenizer = (
+        zoo.transformers_model(name),
+        transformers.AutoTokenizer.from_pretrained(SMOL),
+    )
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model = pack(model, is_encoder=False)
+    result = run_export(model, None, site[0] / name, target="onnx", tokenizer=tokenizer)
+    request = {"folder": str(result.path), "model": name, "task": result.task, "texts": TEXTS}
+    request |= {"lines": result.loading_lines, "output": "ids"}
+    for loader in ("node", "genai"):
+        assert_generated(model, tokenizer, request, ask(loader, request))
 
 
 @pytest.mark.parametrize("case", PIPELINES)

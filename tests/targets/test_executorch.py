@@ -122,6 +122,23 @@ def test_split_activations_are_whole_numbers_that_span_255():
     torch.testing.assert_close(whole + rest, x / step)
 
 
+class Sizes(QuantizedEmbedding):
+    """ExecuTorch's own bound is far too high for the quotient, and too low for the difference."""
+
+    def forward(self, ids):
+        rows, count = super().forward(ids), ids.shape[0]
+        pairs = (rows[:, None] + rows).reshape(count * count, WIDTH).reshape(-1, count, WIDTH)
+        return pairs, torch.arange(count, 41) * 2
+
+
+def test_memory_is_planned_for_the_shortest_and_the_longest_input(tmp_path):
+    model, free = Sizes(quantized(4, 32, "symmetric")), ({0: torch.export.Dim.DYNAMIC(max=40)},)
+    path = export(model, torch.arange(5), tmp_path / "m.pte", dynamic_shapes=free)
+    for ids in (torch.arange(1), torch.arange(40)):
+        torch.testing.assert_close(tuple(runner(path)(ids)), model(ids))
+    assert sum(plan(path).non_const_buffer_sizes) < 5 * model(ids)[0].nbytes
+
+
 class Bags(nn.Module):
     def __init__(self, table):
         super().__init__()

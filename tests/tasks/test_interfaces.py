@@ -125,7 +125,8 @@ def test_the_task_picks_the_output(name, task, folder, output):
         ("paligemma", "qnn", None, "a prompt that attends both ways"),
         ("mixtral", "qnn", None, "routes tokens to experts"),
         ("qwen2_vl", "onnx", "image-text-to-text", "cuts each image by its size"),
-        ("mamba", "onnx", None, "a state other than a key-value cache"),
+        ("mamba", "onnx", None, "a state that embpack has no graph for"),
+        ("lfm2", "qnn", None, "a state other than a key-value cache"),
     ],
 )
 def test_what_a_target_cannot_carry_is_refused_by_name(name, target, task, message, tmp_path):

@@ -1,7 +1,7 @@
-"""A language model that continues a text, through a key-value cache."""
+"""A language model that continues a text, through a cache."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -14,6 +14,7 @@ from embpack.integrations.transformers.structure import (
     rotary_switch,
 )
 from embpack.tasks.base import Sampling
+from embpack.tasks.cache import cache_axes, cache_over, empty_cache, has_state
 from embpack.tasks.encoder import TransformersTask, Vectors
 from embpack.tasks.interface import Comparison, ExportedGraphs, Interface, RunGraph
 from embpack.tasks.runners import (
@@ -25,10 +26,8 @@ from embpack.tasks.runners import (
     device_of,
 )
 from embpack.tasks.sampling import sample_ids
-from embpack.tasks.tracing import PAST, PRESENT, TOKEN_AXES, Axes, Graph, as_past, make_traceable
+from embpack.tasks.tracing import TOKEN_AXES, Axes, Graph, as_past, make_traceable
 
-PAST_AXES: Axes = ("batch", None, "past_tokens")
-PRESENT_AXES: Axes = ("batch", None, "all_tokens")
 MASK_AXES: Axes = ("batch", "all_tokens")
 _KEPT_LOGITS = 32  # a trial compares those of so many of its prompt's last tokens
 
@@ -98,48 +97,6 @@ class GrowingRunner(CachedRunner):
         return outputs["logits"][0]
 
 
-def cache_names(prefix: str, tensors: int) -> list[str]:
-    """The names that Optimum and onnxruntime-genai give to a key-value cache."""
-    return [f"{prefix}.{index // 2}.{('key', 'value')[index % 2]}" for index in range(tensors)]
-
-
-def cache_axes(tensors: int) -> tuple[dict[str, Axes], dict[str, Axes]]:
-    """Of the cache that goes in, and of the one that comes out."""
-    past, present = cache_names(PAST, tensors), cache_names(PRESENT, tensors)
-    return dict.fromkeys(past, PAST_AXES), dict.fromkeys(present, PRESENT_AXES)
-
-
-def _other_state(model: Any) -> str:
-    return (
-        f"{type(model).__name__} keeps a state other than a key-value cache; "
-        "export it from Python with example inputs"
-    )
-
-
-def state_refusal(model: Any) -> str | None:
-    """Why a language model has no graph with a cache, as far as its config tells."""
-    from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
-
-    layers = DynamicCache(config=model.config).layers
-    is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
-    takes_cache = "cache" in inspect.signature(model.forward).parameters
-    return None if is_plain and takes_cache else _other_state(model)
-
-
-def empty_cache(model: Any, batch: int, length: int) -> list[Tensor]:
-    """Zeros `[batch, heads, length, head width]`: keys, then values, for each layer in turn."""
-    from transformers import DynamicCache
-
-    cache = DynamicCache(config=model.config)
-    with torch.no_grad():
-        model(input_ids=torch.zeros(1, 1, dtype=torch.long), cache=cache, use_cache=True)
-    states = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
-    shapes = [state.shape for state in states if isinstance(state, Tensor) and state.dim() == 4]
-    if not shapes or len(shapes) != len(states):
-        raise InputError(_other_state(model))
-    return [torch.zeros(batch, heads, length, width) for _, heads, _, width in shapes]
-
-
 def attends_both_ways(model: Any) -> bool:
     """Whether a prompt's tokens also attend to later ones, as PaliGemma's do."""
     config = model.config.get_text_config()
@@ -157,34 +114,32 @@ def added_mask(attention_mask: Tensor) -> Tensor:
     return (1 - attention_mask[:, None, None, :]).float() * torch.finfo(torch.float32).min
 
 
-def cached_call(model: Any, past: Sequence[Tensor], **inputs: Tensor) -> tuple[Tensor, ...]:
-    """The logits, and the cache with the new tokens."""
-    from embpack.integrations.transformers.caches import Cache, GrowingLayer
-
+def cached_call(model: Any, cache: Any, **inputs: Tensor) -> tuple[Tensor, ...]:
+    """The logits, and the tensors of a `cache_over` with the new tokens."""
     if attends_both_ways(model):  # a call's tokens are a prompt, or one token of the answer
         inputs["attention_mask"] = added_mask(inputs["attention_mask"])
-    layers = [GrowingLayer(*pair) for pair in zip(past[::2], past[1::2], strict=True)]
-    logits = model(**inputs, cache=Cache(layers=layers), use_cache=True).logits
-    return logits, *(state for layer in layers for state in (layer.keys, layer.values))
+    return model(**inputs, cache=cache, use_cache=True).logits, *cache.present()
 
 
 class GrowingCacheLM(nn.Module):
-    """`(input_ids, attention_mask, position_ids, past) -> (logits, *present)`, all sizes free."""
+    """`(input_ids, attention_mask, [position_ids,] past) -> (logits, *present)`, all sizes free.
 
-    def __init__(self, model: nn.Module):
+    `past` is as `empty_cache` names it. Without `position_ids`, they are counted from the mask.
+    """
+
+    def __init__(self, model: Any):
         super().__init__()
         make_traceable(model)
         self.model = model
 
-    def forward(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        position_ids: Tensor,
-        past: Sequence[Tensor],
-    ) -> tuple[Tensor, ...]:
-        inputs = {"attention_mask": attention_mask, "position_ids": position_ids}
-        return cached_call(self.model, past, input_ids=input_ids, **inputs)
+    def forward(self, ids: Tensor, mask: Tensor, *others: Any) -> tuple[Tensor, ...]:
+        *given, past = others
+        seen = mask.shape[1] - ids.shape[1]
+        positions = given[0] if given else (mask.cumsum(1) - mask)[:, seen:]
+        return self.call(past, input_ids=ids, attention_mask=mask, position_ids=positions)
+
+    def call(self, past: Mapping[str, Tensor], **inputs: Tensor) -> tuple[Tensor, ...]:
+        return cached_call(self.model, cache_over(past), **inputs)
 
 
 def steps_of(ids: Tensor) -> tuple[Tensor, ...]:
@@ -241,12 +196,15 @@ class Generation(Interface):
         ids = torch.zeros(batch, tokens, dtype=torch.long)
         mask = torch.ones(batch, seen + tokens, dtype=torch.long)
         positions = torch.arange(seen, seen + tokens).repeat(batch, 1)
-        pasts, presents = cache_axes(len(past))
-        inputs = {"input_ids": TOKEN_AXES, "attention_mask": MASK_AXES, "position_ids": TOKEN_AXES}
+        pasts, presents = cache_axes(past)
+        given, inputs = [ids, mask], {"input_ids": TOKEN_AXES, "attention_mask": MASK_AXES}
+        # A state can only go on from where it is, and the loaders disagree on Qwen3.5's positions.
+        if not has_state(self.model):
+            given, inputs = [*given, positions], inputs | {"position_ids": TOKEN_AXES}
         inputs, outputs = inputs | pasts, {"logits": TOKEN_AXES} | presents
         graph = Graph(
             module=module.eval(),
-            inputs=(ids, mask, positions, past),
+            inputs=(*given, past),
             input_names=list(inputs),
             output_names=list(outputs),
             axes=inputs | outputs,

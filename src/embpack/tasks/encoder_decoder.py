@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from embpack.integrations.transformers.structure import context_length, predicts_tokens
 from embpack.tasks.base import Sampling
-from embpack.tasks.causal import PAST_AXES, PRESENT_AXES, added_mask, prompt_and_rest, steps_of
+from embpack.tasks.cache import PAST_AXES, PRESENT_AXES
+from embpack.tasks.causal import added_mask, prompt_and_rest, steps_of
 from embpack.tasks.encoder import EncoderRunner, TransformersTask, Vectors
 from embpack.tasks.interface import Comparison, ExportedGraphs, ExportedModel, Interface, RunGraph
 from embpack.tasks.runners import Runner
@@ -88,22 +89,19 @@ def _decode(
     """One graph serves the first step and the later ones, with no branch.
 
     It projects the encoder's states that the cross-attention cache lacks: all of them at first,
-    and then the last one again, since runtimes do not agree on empty tensors.
+    and then none. The last one always goes once more, since runtimes do not agree on empty tensors.
     """
     from transformers.cache_utils import EncoderDecoderCache
     from transformers.modeling_outputs import BaseModelOutput
 
-    from embpack.integrations.transformers.caches import Cache, GrowingLayer
+    from embpack.integrations.transformers.caches import Cache, CrossLayer, GrowingLayer
 
     states = list(past.values())
     total = encoder_hidden_states.shape[1]
-    kept = torch.sym_min(states[2].shape[2], total - 1)  # tracing would drop a max(past - 1, 0)
-    fresh = encoder_hidden_states.index_select(1, torch.arange(kept, total))
+    lacking = torch.arange(states[2].shape[2], total + 1).clamp(max=total - 1)
+    fresh = encoder_hidden_states.index_select(1, lacking)
     own = [GrowingLayer(*states[i : i + 2]) for i in range(0, len(states), 4)]
-    cross = [
-        GrowingLayer(*(state.narrow(2, 0, kept) for state in states[i : i + 2]))
-        for i in range(2, len(states), 4)
-    ]
+    cross = [CrossLayer(states[i], states[i + 1], total) for i in range(2, len(states), 4)]
     cache = EncoderDecoderCache(Cache(layers=own), Cache(layers=[]))
     cache.cross_attention_cache.layers = cross
     cache.is_updated = dict.fromkeys(range(len(cross)), False)

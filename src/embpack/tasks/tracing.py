@@ -20,6 +20,7 @@ from embpack.integrations.transformers.internals import (
     scale_rotary_without_state,
 )
 from embpack.integrations.transformers.structure import is_transformers_model
+from embpack.tasks.recurrent import use_linear_attention
 from embpack.tasks.running import is_widened, widened_as_it_runs
 from embpack.torch_internals import sizes_kept_free, tree_leaves, tree_map
 
@@ -27,7 +28,9 @@ from embpack.torch_internals import sizes_kept_free, tree_leaves, tree_map
 Axes = tuple[str | None, ...]
 TOKEN_AXES: Axes = ("batch", "tokens")
 BATCH_AXES: Axes = ("batch",)
-PAST, PRESENT = "past_key_values", "present"  # how the names of a cache's tensors begin
+PAST, PRESENT = "past_key_values", "present"  # how the names of keys and values begin
+STATES = ("conv", "recurrent", "ssm")  # the other tensors of a cache are `past_conv.N` and so on
+_CACHE_NAMES = {PAST: PRESENT} | {f"past_{state}": f"present_{state}" for state in STATES}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +81,7 @@ class Graph:
         return replace(self.with_feeds(feeds), axes=axes)
 
     @property
-    def cache_shapes(self) -> dict[str, tuple[int, int]]:
+    def cache_shapes(self) -> dict[str, tuple[int, ...]]:
         return cache_shapes({name: x.shape for name, x in self.feeds().items()})
 
     def run(self, feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -118,23 +121,39 @@ class Named(nn.Module):
         return self.function(self.model, **dict(zip(self.names, values, strict=True)))
 
 
-def cache_shapes(shapes: Mapping[str, Sequence[Any]]) -> dict[str, tuple[int, int]]:
-    """From the shapes of a graph's inputs: the heads and the head width of each cached tensor."""
-    return {name: (shape[1], shape[3]) for name, shape in shapes.items() if name.startswith(PAST)}
+def cache_shapes(shapes: Mapping[str, Sequence[Any]]) -> dict[str, tuple[int, ...]]:
+    """From the shapes of a graph's inputs: the fixed sizes of each tensor of its cache."""
+    return {
+        name: (shape[1], shape[3]) if name.startswith(PAST) else tuple(shape[1:])
+        for name, shape in shapes.items()
+        if name.partition(".")[0] in _CACHE_NAMES
+    }
 
 
 def with_cache(
     feeds: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, Tensor]:
-    """`feeds`, and an empty tensor for each part of the cache that they lack."""
-    batch = len(next(iter(feeds.values())))
-    empty = {name: torch.zeros(batch, heads, 0, width) for name, (heads, width) in shapes.items()}
-    return {**empty, **feeds}
+    """`feeds`, and for each part of the cache that they lack, no keys or a state of zeros."""
+    batch, filled = len(next(iter(feeds.values()))), dict(feeds)
+    for name in shapes.keys() - feeds.keys():
+        first, *others = shapes[name]
+        filled[name] = torch.zeros(batch, first, *([0] if name.startswith(PAST) else []), *others)
+    return filled
+
+
+def present_name(past: str) -> str:
+    kind, _, place = past.partition(".")
+    return f"{_CACHE_NAMES[kind]}.{place}"
 
 
 def as_past(outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The cache that a graph gave, as the feeds of its next step."""
-    return {n.replace(PRESENT, PAST): x for n, x in outputs.items() if n.startswith(PRESENT)}
+    return {
+        name.replace(present, past): x
+        for name, x in outputs.items()
+        for past, present in _CACHE_NAMES.items()
+        if name.startswith(f"{present}.")
+    }
 
 
 def make_traceable(model: nn.Module, *, use_cache: bool = True) -> None:
@@ -153,6 +172,8 @@ def make_traceable(model: nn.Module, *, use_cache: bool = True) -> None:
             scale_rotary_without_state(module)
         elif hasattr(module, "disentangled_att_bias") and hasattr(module, "in_proj"):
             fix_deberta_sizes(module)
+    if use_cache:
+        use_linear_attention(model)
 
 
 @contextmanager

@@ -11,18 +11,16 @@ from torch import Tensor
 from embpack import progress
 from embpack.errors import InputError, option
 from embpack.tasks.base import Sampling
+from embpack.tasks.cache import cache_axes, cache_over, empty_cache, has_state
 from embpack.tasks.calls import Call
 from embpack.tasks.causal import (
     MASK_AXES,
-    PAST_AXES,
     CausalModel,
     CausalRunner,
     Generation,
     GrowingRunner,
     attends_both_ways,
-    cache_axes,
     cached_call,
-    empty_cache,
     own_logits,
     prompt_and_rest,
     steps_of,
@@ -32,7 +30,7 @@ from embpack.tasks.media import MediaInterface, WithMedia, made_up_pixels, read_
 from embpack.tasks.runners import Medium, Runner
 from embpack.tasks.running import running
 from embpack.tasks.sampling import sample_ids, until_end
-from embpack.tasks.tracing import PAST, TOKEN_AXES, Axes, Graph, Named, make_traceable, named_graph
+from embpack.tasks.tracing import TOKEN_AXES, Axes, Graph, Named, make_traceable, named_graph
 
 REQUEST = "Describe this picture."
 _TEXTS_AN_IMAGE = 12
@@ -57,8 +55,8 @@ def _see(model: Any, pixel_values: Tensor) -> Tensor:
 
 
 def _decode(model: Any, **inputs: Tensor) -> tuple[Tensor, ...]:
-    past = [inputs.pop(name) for name in list(inputs) if name.startswith(PAST)]
-    return cached_call(model, past, **inputs)
+    past = {name: inputs.pop(name) for name in list(inputs) if name.startswith("past_")}
+    return cached_call(model, cache_over(past), **inputs)
 
 
 class _EmbeddingRunner(GrowingRunner):
@@ -129,8 +127,8 @@ class Captions(MediaInterface):
         }
         if self._marks_images:
             inputs["token_type_ids"] = (mask * 0, MASK_AXES)
-        pasts, presents = cache_axes(len(past))
-        inputs |= {name: (x, PAST_AXES) for name, x in zip(pasts, past, strict=True)}
+        pasts, presents = cache_axes(past)
+        inputs |= {name: (x, pasts[name]) for name, x in past.items()}
         parts: list[tuple[str, Any, dict[str, tuple[Tensor, Axes]], dict[str, Axes]]] = [
             (EMBEDDER, _embed, {"input_ids": (ids, TOKEN_AXES)}, {"inputs_embeds": TOKEN_AXES}),
             (IMAGE_ENCODER, _see, {"pixel_values": (pixels, ())}, {"image_features": ()}),
@@ -264,7 +262,8 @@ class VisionLanguage(WithMedia, CausalModel):
         return VisionLanguageRunner(self, mode=mode, max_seq_len=max_seq_len)
 
     def default_interface(self, *, folder: bool) -> type[Interface] | None:
-        if folder and Captions in self.usable_interfaces():
+        # Qwen3.5 and the other hybrids cut each image by its size, so they go for their text.
+        if folder and Captions in self.usable_interfaces() and not has_state(self.core):
             return Captions
         return super().default_interface(folder=folder)
 

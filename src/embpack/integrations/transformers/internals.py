@@ -5,7 +5,8 @@ transformers documents for that.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FunctionType, MethodType
 from typing import Any
@@ -66,7 +67,7 @@ def execution_device(module: Any) -> torch.device:
 
 
 def takes_other_attention(model: Any) -> bool:
-    return model._supports_attention_backend
+    return model._supports_attention_backend or model._can_set_attn_implementation()
 
 
 def with_cpu_attention(config: Any) -> Any:
@@ -115,19 +116,32 @@ def scale_rotary_without_state(rotary: Any) -> None:
     rotary.forward = forward
 
 
+def names_called(module_class: Any) -> set[str]:
+    """The global names and the attributes that a module's own `forward` reads."""
+    code = getattr(inspect.unwrap(module_class.forward), "__code__", None)
+    return set(code.co_names if code else ())
+
+
+def calling_instead(module: Any, functions: Mapping[str, Any], method: str = "forward") -> None:
+    """Make this one module's method call `functions` in the place of its file's of those names."""
+    own = inspect.unwrap(getattr(type(module), method))
+    changed = FunctionType(own.__code__, own.__globals__ | functions, argdefs=own.__defaults__)
+    setattr(module, method, MethodType(changed, module))
+
+
 def fix_deberta_sizes(attention: Any) -> None:
     """Two sizes that a trace would take to vary: a head's width, and the table of distances.
 
     DeBERTa cuts that table to the text's length, but the whole of it gives the same.
     """
-    own, heads = type(attention).disentangled_att_bias, attention.num_attention_heads
+    heads = attention.num_attention_heads
 
     def by_head(x: torch.Tensor) -> torch.Tensor:
         return x.unflatten(-1, (heads, x.shape[-1] // heads)).transpose(1, 2)
 
-    names = own.__globals__ | {"compute_attention_span": lambda *sizes: sizes[-1]}
+    whole = {"compute_attention_span": lambda *sizes: sizes[-1]}
     attention.transpose_for_scores = by_head
-    attention.disentangled_att_bias = MethodType(FunctionType(own.__code__, names), attention)
+    calling_instead(attention, whole, "disentangled_att_bias")
 
 
 def load_with_classes(model_class: Any, name: str, classes: dict[str, type], **options: Any) -> Any:

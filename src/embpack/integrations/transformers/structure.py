@@ -12,6 +12,8 @@ from embpack.torch_internals import uncompiled
 
 # Indexed by token too: Gemma 3n's and Gemma 4's inputs for each layer, and NeoMME's for attention.
 _FURTHER_TABLES = ("embed_tokens_per_layer", "value_embeddings")
+# Granite's published names for its layers, which transformers respells and other readers need.
+GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
 # Llama 4's chunks and temperature, GPT-Neo's and RecurrentGemma's windows, and Mamba 2's chunks.
 _TURNING_FIELDS = (
     "attention_chunk_size", "floor_scale", "window_size", "attention_window_size", "chunk_size",

@@ -18,6 +18,7 @@ from embpack.targets.executorch.language import (
     CachedLanguageModel,
     StatefulRunner,
     attention_refusal,
+    bounded_linear_attention,
 )
 from embpack.targets.executorch.planning import sizing_pass
 from embpack.targets.executorch.runtime import Program, executorch_module, load_runtime, method_of
@@ -29,6 +30,7 @@ from embpack.tasks.encoder import TextEncoding
 from embpack.tasks.encoder_decoder import Seq2Seq
 from embpack.tasks.examples import FlatCall
 from embpack.tasks.interface import row_by_row
+from embpack.tasks.recurrent import replace_linear_attention
 from embpack.tasks.tracing import Graph, capture, graph_module, quiet, with_cache
 from embpack.torch_internals import tree_leaves
 
@@ -103,17 +105,19 @@ def _lowered(graph: Graph) -> ExportedProgram:
     shapes = graph.shapes
     captured = capture(graph.module, graph.inputs, shapes)
     _bounds(captured)  # refuses an unbounded size before the slow part
-    return capture(lower_tables(graph_module(captured)), graph.inputs, shapes)
+    replace_linear_attention(module := graph_module(captured), bounded_linear_attention)
+    return capture(lower_tables(module), graph.inputs, shapes)
 
 
 def _write_program(methods: dict[str, ExportedProgram], constants: Any, path: Path) -> None:
     exir = executorch_module("exir")
+    config = exir.ExecutorchBackendConfig(sym_shape_eval_pass=sizing_pass(methods.values()))
     program = exir.to_edge_transform_and_lower(
         methods,
         partitioner=[_partitioner()],
         constant_methods=constants,
         compile_config=exir.EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True),
-    ).to_executorch(exir.ExecutorchBackendConfig(sym_shape_eval_pass=sizing_pass()))
+    ).to_executorch(config)
     _require_kernels(program)
     with path.open("wb") as file:
         program.write_to_file(file)

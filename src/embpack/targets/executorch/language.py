@@ -11,16 +11,18 @@ from torch.nn.functional import pad
 
 from embpack.errors import InputError, option
 from embpack.integrations.transformers.internals import attending_with, takes_other_attention
-from embpack.tasks.causal import one_way_refusal, state_refusal
+from embpack.tasks.cache import STATE_LAYERS, cache_over, empty_cache, has_state, state_refusal
+from embpack.tasks.causal import one_way_refusal
 from embpack.tasks.interface import Interface
+from embpack.tasks.recurrent import in_closed_form
 from embpack.tasks.runners import CachedRunner
-from embpack.tasks.tracing import Graph, make_traceable
+from embpack.tasks.tracing import PAST, Graph, make_traceable
 from embpack.torch_internals import assume
 
 LEAST_POSITIONS, DEFAULT_POSITIONS = 4, 2048
 # Memory is planned for the longest call, logits included, so longer prompts go in pieces.
 TOKENS_PER_CALL = 128
-_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "dummy", *STATE_LAYERS}
 
 
 class LayerCache(nn.Module):
@@ -52,6 +54,21 @@ class LayerCache(nn.Module):
         return mixed if value_width == width else mixed[..., :value_width]
 
 
+class LayerState(nn.Module):
+    """A state of fixed size. The file does not store it, so position 0 reads zeros instead."""
+
+    def __init__(self, zeros: Tensor) -> None:
+        super().__init__()
+        self.held = nn.Buffer(zeros)
+
+    def forward(self, input_pos: Tensor) -> Tensor:
+        return torch.where(input_pos == 0, 0.0, self.held)
+
+
+def bounded_linear_attention(*inputs: Any) -> tuple[Tensor, Tensor]:
+    return in_closed_form(*inputs, most=TOKENS_PER_CALL)  # type: ignore[misc]
+
+
 @torch.no_grad()
 def _shapes(model: Any) -> list[tuple[int, int]]:
     """The heads and the width of the cache for each use of attention, in turn."""
@@ -75,6 +92,9 @@ class CachedLanguageModel(nn.Module):
         self.model, self.positions = model, _positions(interface)
         self.tokens_per_call = min(TOKENS_PER_CALL, self.positions - 1)
         self.caches = nn.ModuleList(LayerCache(self.positions, *shape) for shape in _shapes(model))
+        past = empty_cache(model, 1, 0) if has_state(model) else {}
+        self.state_names = [name for name in past if not name.startswith(PAST)]
+        self.states = nn.ModuleList(LayerState(past[name]) for name in self.state_names)
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
         start, count = input_pos[0].item(), tokens.shape[1]
@@ -88,8 +108,14 @@ class CachedLanguageModel(nn.Module):
             return next(caches)(*tensors[:3], start, scaling), None
 
         positions = (input_pos + torch.arange(count))[None]
+        past = {n: state(input_pos) for n, state in zip(self.state_names, self.states, strict=True)}
+        cache = cache_over(past)
+        kept = {"cache": cache, "use_cache": True} if past else {"use_cache": False}
         with attending_with(self.model.config.get_text_config(), attend):
-            return self.model(input_ids=tokens, position_ids=positions, use_cache=False).logits
+            logits = self.model(input_ids=tokens, position_ids=positions, **kept).logits
+        for held, new in zip(self.states.buffers(), cache.present(), strict=True):
+            held.copy_(new)
+        return logits
 
     def graph(self) -> Graph:
         inputs = torch.zeros(1, 2, dtype=torch.long), torch.zeros(1, dtype=torch.long)
@@ -114,7 +140,7 @@ class CachedLanguageModel(nn.Module):
 
 
 class StatefulRunner(CachedRunner):
-    """The cache is inside `forward`. Slots past the position are never read, so none is reset."""
+    """The cache is inside `forward`. Position 0 reads nothing of it, so it is never reset."""
 
     def __init__(self, forward: Callable[..., Tensor], constant: Callable[[str], Any]) -> None:
         super().__init__(
@@ -129,7 +155,7 @@ class StatefulRunner(CachedRunner):
 
 
 def attention_refusal(model: Any) -> str | None:
-    """The cache replaces the model's attention, so that must be all that remembers tokens."""
+    """ExecuTorch's operator replaces the model's attention, so that must be of the plain sort."""
     if refusal := state_refusal(model) or one_way_refusal(model):
         return refusal
     config = model.config.get_text_config()

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from embpack.errors import InputError, MissingExtraError
 from embpack.extras import require
 from embpack.formats.targets import Contents
-from embpack.integrations.transformers.structure import sliding_window
+from embpack.integrations.transformers.structure import GRANITE_LAYERS, sliding_window
 from embpack.nn import float_matrix, module_kind
 from embpack.nn.swap import packed_tables
 from embpack.targets.base import ExportJob, Target
@@ -36,7 +36,6 @@ _LATER_EXPERT = re.compile(r"_proj\.([2-9]|\d\d+)\.")
 _TEXT_PARTS = ("gemma3n_text", "qwen3_5_text", "qwen3_5_moe_text")
 # These add 1 to their weights, and mlx-lm stores the sum.
 _SHIFTED_NORMS = ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3NextRMSNorm")
-_GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
 
 
 def _older_spellings(config: dict[str, Any]) -> dict[str, Any]:
@@ -76,7 +75,7 @@ def _readable(config: dict[str, Any]) -> dict[str, Any]:
         tying = {key: own[key] for key in ["tie_word_embeddings"] if key in own}
         own["text_config"] = _readable(own["text_config"] | tying)
     if own.get("model_type") == "granitemoehybrid":
-        own["layer_types"] = [_GRANITE_LAYERS.get(kind, kind) for kind in own["layer_types"]]
+        own["layer_types"] = [GRANITE_LAYERS.get(kind, kind) for kind in own["layer_types"]]
         if not own["num_local_experts"]:
             own["intermediate_size"] = own["shared_intermediate_size"]
         own["position_embedding_type"] = own["position_embedding_type"] or "nope"

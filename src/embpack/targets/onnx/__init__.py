@@ -26,7 +26,7 @@ from embpack.targets.onnx.nodes import save_model
 from embpack.targets.onnx.rounding import choose_roundings, imitate
 from embpack.targets.onnx.runtime import open_session, run_in_order, run_session, takes_sizes
 from embpack.targets.onnx.tables import FORMATS
-from embpack.tasks.causal import state_refusal
+from embpack.tasks.cache import state_refusal
 from embpack.tasks.examples import FlatCall
 from embpack.tasks.interface import Interface
 

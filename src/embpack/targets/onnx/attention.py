@@ -4,16 +4,18 @@ That operator appends to the cache itself, in place where the loader gives it ro
 the model's own mask, so padding and windows of any kind stay right.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache
 
 from embpack.integrations.transformers.caches import GrowingLayer
 from embpack.integrations.transformers.internals import attending_with, takes_other_attention
+from embpack.tasks.cache import cache_over
+from embpack.tasks.causal import GrowingCacheLM, cached_call
 from embpack.tasks.tracing import Graph
 
 _HEAD_WIDTH_STEP = 8
@@ -33,7 +35,7 @@ class _Layer(GrowingLayer):
         super().__init__(keys, values)
         self.seen = seen
         self.new: tuple[Tensor, Tensor] | None = None
-        self.present: Sequence[Tensor] = ()
+        self.is_done = False
 
     def get_seq_length(self) -> int:
         return self.seen  # a cache that is filled in place is longer than that
@@ -54,7 +56,7 @@ class _Attention:
 
     def _layer_of(self, keys: Tensor, values: Tensor) -> _Layer:
         for layer in self.layers:
-            if layer.new and layer.new[0] is keys and layer.new[1] is values and not layer.present:
+            if layer.new and layer.new[0] is keys and layer.new[1] is values and not layer.is_done:
                 return layer
         raise _UnfusableError
 
@@ -77,7 +79,7 @@ class _Attention:
         flat = [x.transpose(1, 2).reshape(batch, tokens, -1) for x in (queries, keys, values)]
         past = layer.keys, layer.values, self.lasts, self.total
         present = (batch, keys.shape[1], attention_mask.shape[-1], width)
-        output, *layer.present = torch.onnx.ops.symbolic_multi_out(
+        output, layer.keys, layer.values = torch.onnx.ops.symbolic_multi_out(
             "com.microsoft::GroupQueryAttention",
             [*flat, *past, None, None, None, attention_mask],
             {
@@ -89,32 +91,21 @@ class _Attention:
             shapes=[flat[0].shape, present, present],
             version=1,
         )
+        layer.is_done = True
         return output.view(batch, tokens, heads, width), None
 
 
-class _FusedLM(nn.Module):
-    """The interface of `GrowingCacheLM`. Outside a trace, its attention gives zeros."""
+class _FusedLM(GrowingCacheLM):
+    """Outside a trace, its attention gives zeros."""
 
-    def __init__(self, model: Any):
-        super().__init__()
-        self.model = model
-
-    def forward(
-        self, ids: Tensor, mask: Tensor, positions: Tensor, past: Sequence[Tensor]
-    ) -> tuple[Tensor, ...]:
-        seen = mask.shape[1] - ids.shape[1]
-        layers = [_Layer(*pair, seen) for pair in zip(past[::2], past[1::2], strict=True)]
-        with attending_with(self.model.config, _Attention(layers, mask), masked=True):
-            logits = self.model(
-                input_ids=ids,
-                attention_mask=mask,
-                position_ids=positions,
-                cache=Cache(layers=layers),
-                use_cache=True,
-            ).logits
-        if not all(layer.present for layer in layers):
+    def call(self, past: Mapping[str, Tensor], **inputs: Tensor) -> tuple[Tensor, ...]:
+        mask = inputs["attention_mask"]
+        cache = cache_over(past, partial(_Layer, seen=mask.shape[1] - inputs["input_ids"].shape[1]))
+        with attending_with(self.model.config, _Attention(cache.attending, mask), masked=True):
+            outputs = cached_call(self.model, cache, **inputs)
+        if not all(layer.is_done for layer in cache.attending):
             raise _UnfusableError
-        return logits, *(state for layer in layers for state in layer.present)
+        return outputs
 
 
 @torch.no_grad()

@@ -18,9 +18,11 @@ from embpack.targets.base import ExportJob
 from embpack.targets.lowering import GraphTable, LoweredTable, inline_quantizers, lower
 from embpack.targets.onnx import fusing, tables
 from embpack.targets.onnx.nodes import Nodes, finish, store_halves
+from embpack.targets.onnx.recurrence import runtime_linear_attention, use_standard_scans
 from embpack.targets.onnx.rounding import Rounding, address
 from embpack.targets.onnx.tables import FORMATS, StoredBlocks
 from embpack.targets.onnx.truncation import close_cut_texts
+from embpack.tasks.recurrent import replace_linear_attention
 from embpack.tasks.tracing import Graph, capture, graph_module, quiet
 from embpack.torch_internals import sizes_kept_free
 
@@ -36,6 +38,7 @@ _SINCE = {
     ("GroupQueryAttention", None): "1.22",  # takes a mask
     ("MatMulNBits", 8): "1.23",  # 1.22 lacks some of its kernels on a CPU with AVX2 alone
     ("MatMulNBits", 2): "1.26",
+    ("LinearAttention", None): "1.26",
     ("GatherBlockQuantized", 8): "1.23",
     ("GatherBlockQuantized", 4): "1.23",
     ("GatherBlockQuantized", 2): "1.27",
@@ -143,6 +146,7 @@ def trace(graph: Graph) -> tuple[Any, list[StandIn]]:
     captured = graph_module(capture(graph.module, graph.inputs, graph.shapes))
     lowered = lower(captured, FORMATS, stand_in)
     inline_quantizers(lowered)
+    replace_linear_attention(lowered, runtime_linear_attention)
     with quiet(), sizes_kept_free():
         try:
             converted: Any = torch.onnx.export(
@@ -199,6 +203,8 @@ def convert_graph(graph: Graph, job: ExportJob, forms: Forms) -> tuple[Any, list
         fusing.drop_round_trips(nodes)
         fusing.divide_by_norms(nodes)
         fusing.keep_norms_apart(nodes)
+    if job.portable:
+        use_standard_scans(nodes)
     forms.replace(nodes, stand_ins)
     finish(model)
     _name_sizes(model.graph, graph, _HUB_SIZES if job.folder else {})

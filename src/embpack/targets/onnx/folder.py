@@ -11,15 +11,17 @@ from embpack.integrations.sentence_transformers import (
     is_cross_encoder,
     is_sentence_transformer,
 )
-from embpack.integrations.transformers.structure import outermost_models
+from embpack.integrations.transformers.structure import GRANITE_LAYERS, outermost_models
 from embpack.nn.swap import packed_tables
 from embpack.sources.folders import own_processor_files
 from embpack.targets.base import ExportJob
 from embpack.targets.files import copy_beside, write_json
 from embpack.targets.onnx.truncation import cut_length
+from embpack.tasks.cache import has_state, layer_types
 from embpack.tasks.encoder import TextEncoding, Vectors
 from embpack.tasks.heads import Scores, takes_pairs
 from embpack.tasks.sentence import SentenceVectors, default_prompt, output_limits
+from embpack.tasks.tracing import PAST, STATES
 
 # In the order in which several are joined.
 _POOLINGS = {
@@ -170,6 +172,12 @@ def _config(job: ExportJob, model: Any, folder: Path) -> dict[str, Any]:
     config["transformers.js_config"] = {"dtype": "fp32", "use_external_data_format": external}
     if job.is_causal:
         config["use_cache"] = True
+        # Under its own name, transformers.js would look for the graphs of a model that sees.
+        config["architectures"] = [
+            type(model).__name__.replace("ConditionalGeneration", "CausalLM")
+        ]
+    if config["model_type"] == "granitemoehybrid":
+        config["layer_types"] = [GRANITE_LAYERS.get(kind, kind) for kind in config["layer_types"]]
     if is_cross_encoder(job.packed):
         activation = type(job.packed.activation_fn)
         name = f"{activation.__module__}.{activation.__name__}"
@@ -180,7 +188,9 @@ def _config(job: ExportJob, model: Any, folder: Path) -> dict[str, Any]:
 def _genai_config(job: ExportJob, graph: Any) -> dict[str, Any]:
     model: Any = job.packed
     config, settings = model.config.get_text_config(), model.generation_config
-    _, heads, _, width = graph.inputs[-1].shape
+    shapes = {value.name: value.shape for value in graph.inputs}
+    by_kind = {name.partition(".")[0]: shape for name, shape in shapes.items()}
+    _, heads, _, width = by_kind.get(PAST, (1, 1, 1, 1))
 
     def token(name: str, default: Any) -> Any:
         ids = (
@@ -194,19 +204,25 @@ def _genai_config(job: ExportJob, graph: Any) -> dict[str, Any]:
         "session_options": {"provider_options": []},
         "head_size": width,
         "hidden_size": config.hidden_size,
-        "num_attention_heads": config.num_attention_heads,
+        "num_attention_heads": getattr(config, "num_attention_heads", heads),
         "num_key_value_heads": heads,
-        "num_hidden_layers": (len(graph.outputs) - 1) // 2,
-        "inputs": {name: name for name in ("input_ids", "attention_mask", "position_ids")}
+        "num_hidden_layers": max(int(name.split(".")[1]) for name in shapes if "." in name) + 1,
+        "inputs": {name: name for name in shapes if "." not in name}
         | {f"past_{part}_names": f"past_key_values.%d.{part}" for part in ("key", "value")},
         "outputs": {"logits": "logits"}
         | {f"present_{part}_names": f"present.%d.{part}" for part in ("key", "value")},
     }
+    states = [state for state in STATES if f"past_{state}" in by_kind]
+    for state, known_as in zip(states, ("conv", "recurrent"), strict=False):
+        decoder["inputs"][f"past_{known_as}_names"] = f"past_{state}.%d"
+        decoder["outputs"][f"present_{known_as}_names"] = f"present_{state}.%d"
+    if only_convolves := states == ["conv"]:
+        decoder |= {"layer_types": layer_types(model), "conv_cache_size": by_kind["past_conv"][2]}
     search = {key: value for key in _SEARCH if (value := getattr(settings, key)) is not None}
     is_fused = any(node.op_type == "GroupQueryAttention" for node in graph)
     return {
         "model": {
-            "type": "decoder",
+            "type": "lfm2" if only_convolves else "decoder",
             "context_length": job.interface.task.token_limit,
             "vocab_size": graph.outputs[0].shape[-1],
             "bos_token_id": token("bos", 0),
@@ -292,5 +308,6 @@ def loader_lines(job: ExportJob, folder: Path) -> list[str]:
         f'model = {name}.from_pretrained({place}, subfolder="onnx")',
     ]
     if job.is_causal:
-        lines += ["", "import onnxruntime_genai", f"model = onnxruntime_genai.Model({place})"]
+        genai = ["import onnxruntime_genai", f"model = onnxruntime_genai.Model({place})"]
+        lines = genai if has_state(job.packed) else [*lines, "", *genai]  # optimum feeds no state
     return [*lines, "", *_js_lines(job, folder)]

@@ -19,9 +19,7 @@ from embpack.tasks.encoder import TextEncoding
 from embpack.tasks.interface import TRIAL_TOKENS
 
 _JUDGED_ROWS = 1024
-_WEBGPU_BLOCK = (
-    128  # the input columns that share a scale in its `MatMulNBits`
-)
+_WEBGPU_BLOCK = 128  # the input columns that share a scale in its `MatMulNBits`
 
 
 @dataclass(frozen=True)

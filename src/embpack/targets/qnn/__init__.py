@@ -26,7 +26,8 @@ from embpack.targets.qnn.operators import Translation, require_translatable
 from embpack.targets.qnn.ranges import GiantTokens, RangeTracer
 from embpack.targets.qnn.simplify import simplify
 from embpack.targets.qnn.tables import FORMATS
-from embpack.tasks.causal import Generation, one_way_refusal, state_refusal
+from embpack.tasks.cache import has_state, state_refusal
+from embpack.tasks.causal import Generation, one_way_refusal
 from embpack.tasks.encoder import Vectors
 from embpack.tasks.examples import FlatCall
 from embpack.tasks.interface import weight_count
@@ -121,9 +122,11 @@ class Qnn(Target):
         remedy = f"use {option('target', 'onnx')}"
         if not job.is_causal:
             return None
+        name = type(job.model).__name__
         if has_experts(job.model):
-            name = type(job.model).__name__
             return f"{name} routes tokens to experts, which qnn has no form for; {remedy}"
+        if has_state(job.model) and not state_refusal(job.model):
+            return f"{name} keeps a state other than a key-value cache; {remedy}"
         return state_refusal(job.model) or one_way_refusal(job.model)
 
     def suits(self, model: nn.Module) -> bool:

@@ -15,7 +15,8 @@ from embpack.errors import InputError, refusing
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn.swap import packed_tables
 from embpack.targets.onnx.runtime import run_in_order
-from embpack.tasks.causal import GrowingCacheLM, cache_names, empty_cache
+from embpack.tasks.cache import empty_cache
+from embpack.tasks.causal import GrowingCacheLM
 from embpack.tasks.interface import Interface, RunGraph, row_by_row
 from embpack.tasks.runners import CachedRunner
 from embpack.tasks.tracing import PAST
@@ -82,14 +83,15 @@ class StepLM(_Fixed):
         super().__init__(interface, length)
         self.inner = GrowingCacheLM(model := interface.model)
         self.first_token = getattr(model.config, "bos_token_id", None) or 0
-        self.empty = empty_cache(model, 1, length - 1)
-        past = cache_names(PAST, len(self.empty))
+        past = empty_cache(model, 1, length - 1)
+        self.empty = list(past.values())
         self.input_names = ["input_ids", "position", *past]
-        self.output_names = ["logits", *cache_names("new_key_values", len(past))]
+        self.output_names = ["logits", *(name.replace(PAST, "new_key_values") for name in past)]
 
     def forward(self, input_ids: Tensor, position: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
         visible = torch.arange(self.length) + position >= self.length - 1
-        logits, *present = self.inner(input_ids, visible[None], position[None], past)
+        named = dict(zip(self.input_names[2:], past, strict=True))
+        logits, *present = self.inner(input_ids, visible[None], position[None], named)
         return logits, *(state[:, :, -1:] for state in present)
 
     def example(self) -> tuple[Tensor, ...]:
