@@ -42,9 +42,10 @@ def _guessed_weights(model: nn.Module) -> dict[str, Weight]:
     config = network.config.get_text_config() if outermost_models(model) else None
     known = {re.sub("[-_]", "", n): n for n in require("gguf", "gguf").MODEL_ARCH_NAMES.values()}
     architecture = known.get(re.sub("[-_]", "", getattr(config, "model_type", "")), "llama")
-    weights = {name or w.name: w for name, w in by_gguf_name(network, config, architecture)}
-    if HEAD in weights and TABLE in weights and are_tied(weights[HEAD], weights[TABLE]):
-        del weights[HEAD]
+    weights, owners = {}, dict[int, str]()
+    for name, weight in by_gguf_name(network, config, architecture):
+        if owners.setdefault(weight.parts[0].data.data_ptr(), weight.name) == weight.name:
+            weights[name or weight.name] = weight  # a tied one is stored once
     return weights
 
 
