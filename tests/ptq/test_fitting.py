@@ -92,7 +92,7 @@ def test_the_fit_replays_a_bounded_sample(make_net):
     replayed = []
     model.register_forward_pre_hook(lambda _, args: replayed.append(args[0].numel()))
     embpack.convert(model)
-    assert sum(replayed) == 2 * 100  # through the float and through the quantized layers
+    assert sum(replayed) == 100
 
 
 def test_calibrating_by_generate_records_whole_sequences(make_lm, ids):

@@ -16,7 +16,8 @@ def breaks(released, today):
             yield f"{name} is gone"
             continue
         for fact, value in facts.items():
-            if fact != "required" and today[name].get(fact) != value:
+            repeats_now = (fact, value, today[name].get(fact)) == ("takes", "one", "many")
+            if fact != "required" and today[name].get(fact) != value and not repeats_now:
                 yield f"{name}: its {fact} was {value}, and is {today[name].get(fact)}"
     for name in today.keys() - released.keys():
         if today[name].get("required") and name.partition("(")[0] in released:

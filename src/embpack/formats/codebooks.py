@@ -10,7 +10,7 @@ from embpack.extras import require
 from embpack.formats.packed import GGML_TYPES, VECTOR, Codebook, Format
 
 
-class Vectors(NamedTuple):
+class CodedVectors(NamedTuple):
     """Rows on a codebook grid, as they are stored."""
 
     indices: Tensor  # int32 [rows, width / an entry's columns]
@@ -37,16 +37,16 @@ def _numbers(magnitudes: Tensor, book: Codebook) -> Tensor:
     return (magnitudes * places.int()).sum(-1)
 
 
-def to_vectors(codes: Tensor, fmt: Format) -> Vectors:
+def to_vectors(codes: Tensor, fmt: Format) -> CodedVectors:
     """`codes` must be some that the codebook has."""
     book, entries = cast(Codebook, fmt.codebook), entries_of(fmt).to(codes.device)
     index = codes.new_zeros(len(book.magnitudes) ** book.columns, dtype=torch.int32)
     index[_numbers(entries, book)] = torch.arange(len(entries), device=codes.device).int()
     indices = index[_numbers(codes.unflatten(1, (-1, book.columns)) % VECTOR, book)]
-    return Vectors(indices, (codes // VECTOR).unflatten(1, (-1, VECTOR))[..., : fmt.sign_bits])
+    return CodedVectors(indices, (codes // VECTOR).unflatten(1, (-1, VECTOR))[..., : fmt.sign_bits])
 
 
-def from_vectors(vectors: Vectors, fmt: Format) -> Tensor:
+def from_vectors(vectors: CodedVectors, fmt: Format) -> Tensor:
     indices, signs = vectors
     if fmt.sign_bits < VECTOR:
         signs = torch.cat([signs, signs.sum(2, keepdim=True, dtype=torch.uint8) % 2], dim=2)

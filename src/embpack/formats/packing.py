@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from embpack.formats.codebooks import Vectors, from_vectors, to_vectors
+from embpack.formats.codebooks import CodedVectors, from_vectors, to_vectors
 from embpack.formats.packed import BLOCK, LEVELS, Format
 
 
@@ -72,7 +72,7 @@ def _unpack_codes(data: Tensor, fmt: Format) -> Tensor:
     low, high, signs = data.tensor_split([count, count + count * high_bits // 8], dim=1)
     indices = low.int() | unpack_bits(high, high_bits, count).int() << 8 if high_bits else low.int()
     signs = unpack_bits(signs, 1, 8 * signs.shape[1]).unflatten(1, (-1, fmt.sign_bits))
-    return from_vectors(Vectors(indices, signs), fmt)
+    return from_vectors(CodedVectors(indices, signs), fmt)
 
 
 def pack_rows(parts: Parts, fmt: Format) -> Tensor:

@@ -64,7 +64,7 @@ class _ErrorCost(NamedTuple):
 
 @torch.no_grad()
 def allocate(plan: Plan, measured: Measurement) -> Allocation:
-    if (budget := plan.budget) is None:
+    if (budget := plan.budget) is None or not plan.needs_fisher:
         return {weight.name: Allotment(weight.settings) for weight in plan.weights}
     costs, curves, takes = _error_costs(plan, measured), [], []
     stacks = _stacks(plan, budget.choices)

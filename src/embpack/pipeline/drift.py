@@ -30,6 +30,7 @@ _RIDGE = 0.03  # of the unit diagonal
 _QUIET = 0.1
 # Where the effective number of tokens is counted, none has more than this times the mean weight.
 _MOST_COUNTED = 16.0
+_TOKEN_WORTH = 1.4  # in columns, against the prior of a diagonal Hessian
 _TINY = 1e-30
 _CHUNK_ROWS = 1024
 _MOST_CORRECTED = 1 << 27  # weights; a large vocabulary's head would need gigabytes
@@ -92,7 +93,7 @@ class LayerInputs:
     def hessian(self) -> Tensor:
         """A copy, shrunk towards its diagonal: the more, the fewer tokens there are a column."""
         width, diagonal = len(self._hessian), self._hessian.diag()
-        shrinkage = width / (width + 2 * self._tokens)
+        shrinkage = width / (width + _TOKEN_WORTH * self._tokens)
         hessian = self._hessian * (1 - shrinkage)
         hessian.diagonal().copy_(diagonal + shrinkage**2 * _QUIET * diagonal.mean())
         return hessian

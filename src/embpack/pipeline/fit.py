@@ -45,6 +45,8 @@ from embpack.tasks.running import running
 FITTING = "Fitting"
 # From this width on, a weight's error is too small to be worth undoing in later layers.
 _NEGLIGIBLE_BITS = 8
+# With fewer tokens for each column of the widest input, drift correction does more harm than good.
+_DRIFT_TOKENS = 8
 # In a small or narrow table the transform, the map and the scales eat the default budget.
 _LEAST_CODE_BITS = 2.5
 
@@ -114,6 +116,11 @@ def _finished(fit: Fit, plan: Plan, checkpoint: Checkpoint) -> Fit:
     return replace(fit, tables={w.name: _beside(fit.tables[w.name], w) for w in plan.weights})
 
 
+def corrects_drift(plan: Plan, tokens: int) -> bool:
+    widest = max((weight.shape[1] for weight in plan.weights if weight.is_sequential), default=0)
+    return tokens >= _DRIFT_TOKENS * widest
+
+
 def _beside(table: Table, weight: PlannedWeight) -> Table:
     return table.to(weight.matrix.device, weight.matrix.dtype)
 
@@ -169,10 +176,11 @@ class _Fitter:
 
     def fit_in_sequence(self) -> None:
         widths = (each.settings.bits or 0 for each in self._allocation.values())
+        corrects = corrects_drift(self._plan, sum(each.tokens for each in self._measured.samples))
         stops = replay(
             *(self._plan.weights, self._structure.streams, self._measured.samples, self),
             device=self._plan.request.device,
-            with_exact=min(widths, default=0) < _NEGLIGIBLE_BITS,
+            with_exact=corrects and min(widths, default=0) < _NEGLIGIBLE_BITS,
         )
         sources: list[Tensor] = []
         inputs = None

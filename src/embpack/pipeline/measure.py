@@ -127,7 +127,7 @@ class Meter:
         self._padding = Padding()  # of the call in hand
         self._recorder = Recorder(plan.request.fit_tokens, seed, task.without_state)
         self._tokens: Counter[str] = Counter()
-        self._is_sized = plan.budget is not None
+        self._is_sized = plan.needs_fisher
         self._has_layers = any(weight.is_sequential for weight in plan.weights)
         watched = [w for w in plan.weights if w.wants_inputs or self._has_row_widths(w)]
         self._own, self._given = ({w: Usage(w) for w in watched} for _ in range(2))

@@ -12,7 +12,7 @@ import torch
 from embpack.errors import InputError, option
 from embpack.pipeline.allocate import siblings
 from embpack.pipeline.fisher import SPILLED_WEIGHTS
-from embpack.pipeline.fit import FITTING
+from embpack.pipeline.fit import FITTING, corrects_drift
 from embpack.pipeline.measure import CALIBRATING, sampling_for
 from embpack.pipeline.plan import Plan
 from embpack.sizes import format_bytes
@@ -59,11 +59,12 @@ def needs_of(task: Task, plan: Plan, *, measured: bool) -> Needs:
     used = [w.shape for stack in stacks for w in stack[:_ACTIVE_EXPERTS]]  # by one token
     active = sum(shape.numel() for shape in used)
     layers = [w.shape for w in weights if w.is_sequential and not request.fast]
-    fitting = _ROUNDING * every + sum(width**3 + 5 * rows * width**2 for rows, width in layers)
-    if layers:  # two forward passes, the drift, and the Hessians
-        fitting += tokens * sum(6 * rows * width + width**2 for rows, width in used)
+    fitting = _ROUNDING * every + sum(width**3 // 2 + rows * width**2 for rows, width in layers)
+    if layers:  # a forward pass and the Hessians; with drift correction, two more such products
+        passes = 3 if corrects_drift(plan, tokens) else 1
+        fitting += tokens * sum(2 * passes * rows * width + width**2 for rows, width in used)
     tasks = [(SAMPLING, _SAMPLING * active * tokens), (CALIBRATING, _MEASURING * active * tokens)]
-    tasks = [] if measured else tasks
+    tasks = [] if measured or (plan.budget and not plan.needs_fisher) else tasks
     tasks += [(FITTING, fitting * (_SEARCHED_SIZES if request.goal else 1))]
 
     widest = max((width for _, width in layers), default=0)

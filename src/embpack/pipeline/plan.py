@@ -61,6 +61,14 @@ class Plan:
     float_bytes: Mapping[str, int]  # of each weight, as it is stored
     model_bytes: int
 
+    @property
+    def needs_fisher(self) -> bool:
+        """Whether a size leaves any choice of format or of codes."""
+        chooses = (
+            w.candidates or w.wants_inputs or w.settings.wants_adaptive for w in self.weights
+        )
+        return self.budget is not None and any(chooses)
+
     def at_bits(self, bits: float) -> "Plan":
         """The same plan for so many bits a weight: in each table, or with a size in them all."""
         if (budget := self.budget) is not None:

@@ -25,6 +25,7 @@ class Sample:
 
     call: Call
     token_weights: Mapping[str, Tensor] | None = None  # by the name of each sequential weight
+    tokens: int = 0
 
 
 class Recorder:
@@ -63,6 +64,7 @@ class Recorder:
 
     def _file_latest(self) -> None:
         if self.latest is not None and self._latest_tokens:
+            self.latest.tokens = self._latest_tokens
             heapq.heappush(self._kept, (self._random.random(), self._latest_tokens, self.latest))
             self._kept_tokens += self._latest_tokens
         self.latest, self._latest_tokens = None, 0

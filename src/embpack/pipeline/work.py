@@ -139,7 +139,7 @@ class WorkFolder(Work):
             for w in plan.weights
         ]
         key = digest(
-            *(self._model, given, uses, plan.activations, plan.may_widen, plan.budget is None),
+            *(self._model, given, uses, plan.activations, plan.may_widen, plan.needs_fisher),
             *(sampling_for(task, plan), request.fit_tokens, request.fast, request.widens),
         )
         return Store(self.folder / f"embpack-{key}", _RECORDS)
@@ -214,5 +214,5 @@ def _placed(task: Task, calls: Iterable[Any]) -> list[Call]:
 
 def _with_calls(measured: Measurement, change: Any, task: Task) -> Measurement:
     calls = change(task, [sample.call for sample in measured.samples])
-    weights = [sample.token_weights for sample in measured.samples]
-    return replace(measured, samples=tuple(map(Sample, calls, weights)))
+    pairs = zip(measured.samples, calls, strict=True)
+    return replace(measured, samples=tuple(replace(sample, call=call) for sample, call in pairs))

@@ -20,7 +20,7 @@ from embpack.kernels.rounding import Candidates, Ldl, Levels
 _LEAST_RANGE = {1: 0.3, 2: 0.5, 3: 0.7, 4: 0.85, 5: 0.92, 6: 0.96, 8: 0.99}
 _WIDE_GROUP = 128
 _CANDIDATES, _WIDE_CANDIDATES, _OFFSET_CANDIDATES = 16, 8, 32
-_CODEBOOK_SHARES = (1.0, 0.84, 0.92, 1.08, 1.17)
+_CODEBOOK_SHARES = (1.08, 0.92, 1.0, 1.17, 1.27)
 _CODEBOOK_COVER = 0.85  # of a group's peak, which the largest magnitude must reach
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, however many are taken
 
@@ -121,7 +121,7 @@ class GridSearch:
 def _range_shares(fmt: Format) -> tuple[Tensor, Tensor]:
     """The shares of a group's range to try, and by what share to move an offset grid's middle.
 
-    The whole range is first, and so wins ties.
+    The first wins ties, and sets the units of a nested grid.
     """
     least, count = _LEAST_RANGE[fmt.bits], 3 if fmt.bits == 8 else _CANDIDATES
     most = 2 - least
