@@ -36,11 +36,12 @@ from embpack.torch_internals import has_native_bfloat16, own_parameters
 
 FOR_TABLES = Sampling(count=160, length=80)
 FOR_SMALL_TABLES = Sampling(count=64, length=32)  # a small vocabulary has little to estimate
-FOR_FAST = Sampling(count=32, length=24, chat_share=1 / 8)
+FOR_FAST = Sampling(count=24, length=24, chat_share=1 / 8, written_share=5 / 8)
 # At most. Every prompt of a chat model begins with its template.
-FOR_LAYERS = Sampling(count=128, length=128, chat_share=1 / 4)
+FOR_LAYERS = Sampling(count=128, length=128, chat_share=1 / 6, written_share=5 / 8)
 # A Hessian needs tokens in proportion to its width. Ranges and experts need more, whatever that is.
 _TOKENS_A_COLUMN, _LEAST_TOKENS = 2, 3072
+_CHEAP_WORK = 7 * 10**11  # weights times tokens: a small model can afford more of them
 CALIBRATING = "Calibrating"
 _SMALL_ROWS = 8192
 _KEPT_INPUTS = 64  # tokens, on which the rounding of a module's input is judged
@@ -81,11 +82,14 @@ def measure(
 
 def sampling_for(task: Task, plan: Plan) -> Sampling:
     """What the layers are measured and fitted on, the user's data included."""
-    request, widths = plan.request, [w.shape[1] for w in plan.weights if w.is_multiplied]
+    request, shapes = plan.request, [w.shape for w in plan.weights if w.is_multiplied]
     own: Any = {"seed": request.settings.seed, "text_only": request.contents is not None}
     if request.fast:
         return replace(FOR_FAST, **own)
-    tokens = max(_TOKENS_A_COLUMN * median_low(widths or [0]), _LEAST_TOKENS)
+    tokens = max(
+        _TOKENS_A_COLUMN * median_low([width for _, width in shapes] or [0]), _LEAST_TOKENS
+    )
+    tokens = max(tokens, _CHEAP_WORK // max(sum(shape.numel() for shape in shapes), 1))
     count = min(tokens // FOR_LAYERS.length, FOR_LAYERS.count)
     if any(spec.is_static for each in plan.activations.values() for spec in each.values()):
         count = FOR_LAYERS.count

@@ -23,7 +23,7 @@ from embpack.tasks.sampling import SAMPLING
 WRITING = "Writing and checking"
 
 # Work is counted in the float operations of a large product that take as long.
-_SAMPLING, _MEASURING = 3.0, 5.0  # for each weight and token
+_SAMPLING, _MEASURING = 1.6, 5.0  # for each weight and token
 _ROUNDING, _WRITING = 4000, 5000  # for each weight
 _SEARCHED_SIZES = 3
 _ACTIVE_EXPERTS = 4

@@ -125,9 +125,10 @@ def _range_shares(fmt: Format) -> tuple[Tensor, Tensor]:
     """
     least, count = _LEAST_RANGE[fmt.bits], 3 if fmt.bits == 8 else _CANDIDATES
     most = 2 - least
-    if fmt.group_width >= _WIDE_GROUP:
+    if fmt.group_width >= _WIDE_GROUP + fmt.has_offsets:
         least, most, count = least**2, 1 - (1 - least**2) / count, min(count, _WIDE_CANDIDATES)
     elif fmt.has_offsets and fmt.bits < 8:
+        least *= least**0.3 if fmt.group_width == _WIDE_GROUP else 1
         least, most, count = (1 + 3 * least) / 4, 1 + (1 - least) / 6, _OFFSET_CANDIDATES
     elif fmt.is_nonlinear:
         least, most = (1 + 2 * least) / 3, (5 - 2 * least) / 3

@@ -48,6 +48,7 @@ class Sampling:
     length: int
     seed: int = 0
     chat_share: float = 1 / 16
+    written_share: float = 0  # of a language model's inputs, which are built-in passages
     text_only: bool = False  # the export has no media encoders
 
     def generator(self) -> torch.Generator:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from embpack.errors import InputError, option
 from embpack.integrations.transformers.structure import (
+    context_length,
     position_limit,
     predicts_tokens,
     rotary_switch,
@@ -25,7 +26,7 @@ from embpack.tasks.runners import (
     Runner,
     device_of,
 )
-from embpack.tasks.sampling import sample_ids
+from embpack.tasks.sampling import sample_ids, written_ids
 from embpack.tasks.tracing import TOKEN_AXES, Axes, Graph, as_past, make_traceable
 
 MASK_AXES: Axes = ("batch", "all_tokens")
@@ -246,8 +247,21 @@ class CausalModel(TransformersTask):
         return predicts_tokens(model) and model.can_generate()
 
     def sample_batch(self, sampling: Sampling) -> dict[str, Tensor]:
-        options = {key: value for key, value in vars(sampling).items() if key != "text_only"}
-        return {"input_ids": sample_ids(self.core, self.tokenizer, **options)}
+        length = context_length(self.core, sampling.length)
+        wanted = int(sampling.count * sampling.written_share)
+        written = written_ids(self.core, self.tokenizer, wanted, length)
+        count = sampling.count - len(written)
+        chats = min(sampling.chat_share * sampling.count / count, 1 / 2)
+        own = sample_ids(
+            *(self.core, self.tokenizer),
+            count=count,
+            length=length,
+            seed=sampling.seed,
+            chat_share=chats,
+        )
+        # Shuffled, so that the inputs which a fit holds out are of both kinds.
+        order = torch.randperm(sampling.count, generator=sampling.generator())
+        return {"input_ids": torch.cat([written, own])[order] if len(written) else own}
 
     def runner(self, *, mode: str = "hybrid", max_seq_len: int | None = None) -> Runner:
         return CausalRunner(self.model, mode=mode, max_seq_len=max_seq_len)

@@ -41,7 +41,7 @@ from embpack.tasks.tracing import (
 )
 from embpack.texts import FilePath
 
-SAMPLES_A_CALL = 4
+SAMPLES_A_CALL, _TOKENS_A_CALL = 4, 288  # at least; each call reads all the weights
 
 
 def encoder_of(model: Any) -> Any:
@@ -243,7 +243,8 @@ class TransformersTask(Task):
         if not self.reads_tokens:
             return []
         samples = self.sample_batch(sampling)
-        pieces = zip(*(tensor.split(SAMPLES_A_CALL) for tensor in samples.values()), strict=True)
+        step = max(SAMPLES_A_CALL, _TOKENS_A_CALL // sampling.length)
+        pieces = zip(*(tensor.split(step) for tensor in samples.values()), strict=True)
         return [self.call(dict(zip(samples, piece, strict=True))) for piece in pieces]
 
     def sample_batch(self, sampling: Sampling) -> dict[str, Tensor]:

@@ -1,9 +1,10 @@
-"""Calibration that needs no data set: a model's own seeded text, and a prior over its tokens."""
+"""Calibration that needs no data set: built-in and seeded text, and a prior over its tokens."""
 
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
+from importlib.resources import files
 from itertools import takewhile
 from typing import Any
 
@@ -116,6 +117,25 @@ def _spread(items: Sequence[str], most: int) -> list[str]:
     return [items[index * len(items) // count] for index in range(count)]
 
 
+def _start(tokenizer: Any) -> list[int]:
+    return [first for first in tokenizer.encode("a")[:1] if first == tokenizer.bos_token_id]
+
+
+def written_ids(model: Any, tokenizer: Any, count: int, length: int) -> Tensor:
+    """`[at most count, length]`, from built-in, model-written passages of many kinds.
+
+    They are more like real text than a small model's own, and cost nothing to draw.
+    """
+    text = files(__package__).joinpath("passages.txt").read_text("utf-8")
+    passages, rows = _spread(text.split("\n%%\n"), count) if tokenizer else [], []
+    for index, passage in enumerate(passages):
+        filled = "\n\n".join([passage, *passages[index + 1 :], *passages[:index]][:4])
+        ids = _start(tokenizer) + tokenizer.encode(filled, add_special_tokens=False, verbose=False)
+        if len(ids) >= length and max(ids) < vocabulary_size(model):
+            rows.append(ids[:length])
+    return torch.tensor(rows, dtype=torch.long).view(-1, length)
+
+
 def _openings(
     model: Any, tokenizer: Any, count: int, chats: int, length: int, generator: torch.Generator
 ) -> list[list[int]]:
@@ -126,7 +146,7 @@ def _openings(
         start = [getattr(model.config.get_text_config(), "bos_token_id", None)]
     else:
         known = min(known, len(tokenizer))
-        start = [first for first in tokenizer.encode("a")[:1] if first == tokenizer.bos_token_id]
+        start = _start(tokenizer)
         for text in _spread(OPENERS, count * 2 // 5):
             written.append(start + tokenizer.encode(text, add_special_tokens=False)[: length // 3])
         for text in _spread(REQUESTS * (chats // len(REQUESTS) or 1), chats):
