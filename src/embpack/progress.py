@@ -93,7 +93,7 @@ class _Job(Listener):
         self._done, self._share = self._done + work * (share - self._share), share
         left, spent = sum(w for _, w in self._coming) - work * share, time.monotonic() - self._start
         whole = self._done / (self._done + left or 1)
-        is_known = whole > _LEAST_KNOWN and spent > _LEAST_SECONDS
+        is_known = _LEAST_KNOWN < whole < 1 and spent > _LEAST_SECONDS
         self._listener.overall(task, whole, spent * left / self._done if is_known else None)
 
     def _reach(self, task: str) -> bool:

@@ -68,7 +68,7 @@ def needs_of(task: Task, plan: Plan, *, measured: bool) -> Needs:
     tasks += [(FITTING, fitting * (_SEARCHED_SIZES if request.goal else 1))]
 
     widest = max((width for _, width in layers), default=0)
-    largest = max((shape.numel() for shape in layers or used), default=0)
+    largest = max((w.shape.numel() for w in weights if w.role == "layer"), default=0)
     head = max((rows for rows, _ in used), default=0)
     memory = 4 * max(
         3 * widest**2 + 6 * largest * bool(layers) + 2 * tokens * widest,  # in the fit

@@ -26,6 +26,7 @@ from embpack import progress
 from embpack.errors import AccessError, option
 from embpack.formats import AdaptiveFormat, Format
 from embpack.integrations.transformers.structure import outermost_models
+from embpack.kernels import _core
 from embpack.pipeline.allocate import allocate
 from embpack.pipeline.awq import Scales
 from embpack.pipeline.fisher import Fisher
@@ -184,7 +185,7 @@ def open_work(folder: FilePath | None, *, lasting: bool) -> WorkFolder:
 def _code_key() -> str:
     """A version number would not tell one checkout from the next."""
     root = Path(embpack.__file__).parent
-    files = sorted(chain(root.rglob("*.py"), root.rglob("*.so")))
+    files = sorted([*root.rglob("*.py"), *root.rglob("*.txt"), Path(_core.__file__)])
     return digest(files, version("torch"), version("transformers"))
 
 

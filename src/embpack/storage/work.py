@@ -7,6 +7,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from pickle import UnpicklingError
@@ -64,7 +65,8 @@ class Store:
     """Values under names. One that is damaged, or was half written, reads as absent.
 
     Only tensors, plain values and the `records` are read back, so no code is ever loaded. Their
-    tensors stay mapped from the file, and may outlive it.
+    tensors stay mapped from the file, and may outlive it. Another run of the same job may remove
+    a file at any moment, which is no error.
     """
 
     def __init__(self, folder: Path, records: Sequence[Any]) -> None:
@@ -73,24 +75,25 @@ class Store:
     def get(self, name: str) -> Any:
         """None if there is none."""
         for file in self.folder.glob(f"{name}.*.pt"):
-            if file.suffixes[-2] == f".{digest(file)}":
-                return self._load(file)
+            with suppress(FileNotFoundError):
+                if file.suffixes[-2] == f".{digest(file)}":
+                    return self._load(file)
         return None
 
     def put(self, name: str, value: Any) -> Any:
         """Returns it as `get` would, or else as it is."""
-        with reporting_write_errors(self.folder):
+        stored, draft = None, self.folder / f"{name}.{uuid.uuid4().hex}.draft"
+        with reporting_write_errors(self.folder), suppress(FileNotFoundError):
             self.folder.mkdir(mode=0o700, exist_ok=True)
-            draft = self.folder / f"{name}.{uuid.uuid4().hex}.draft"  # two runs may share a folder
+            self.drop(name)
             with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 torch.save(value, file)
-            self.drop(name)
             stored = self._load(draft)
             draft.replace(self.folder / f"{name}.{digest(draft)}.pt")
         return value if stored is None else stored
 
     def drop(self, name: str) -> None:
-        for file in self.folder.glob(f"{name}.*.pt"):
+        for file in self.folder.glob(f"{name}.*"):
             file.unlink(missing_ok=True)
 
     def discard(self) -> None:
