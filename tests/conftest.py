@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import tempfile
 import tomllib
 from pathlib import Path
@@ -57,6 +58,12 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _own_work_folder():
+    """What one file measured, perhaps under a patch, must not serve the next."""
+    shutil.rmtree(Path(_ASSETS.name, "embpack", "work"), ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from embpack.evaluation import heldout, judge
-from embpack.pipeline import quantize
+from embpack.pipeline import work
 from embpack.tasks import sampling
 from embpack.tasks.causal import CausalRunner
 
@@ -32,9 +32,9 @@ def chosen_budget(out):
 def test_max_kl_calibrates_once_and_finds_about_the_smallest_budget(
     cli, folders, tmp_path, monkeypatch
 ):
-    calls, measure = [], quantize.measure
-    monkeypatch.setattr(quantize, "measure", lambda *given: calls.append(1) or measure(*given))
-    flags = ["--max-kl", 0.01, "--report", tmp_path / "r.html"]
+    calls, measure = [], work.measure
+    monkeypatch.setattr(work, "measure", lambda *a, **k: calls.append(1) or measure(*a, **k))
+    flags = ["--work", tmp_path / "work", "--max-kl", 0.01, "--report", tmp_path / "r.html"]
     status, out, _ = cli("quantize", folders / "lm", "-o", tmp_path / "found", *flags)
     assert (status, calls) == (0, [1])
     assert cli("eval", tmp_path / "found", "--max-kl", 0.01)[0] == 0

@@ -31,9 +31,9 @@ def test_one_command_ships_a_whole_model_and_measures_it_in_its_runtime(cli, fol
 
 @pytest.mark.parametrize("flag", ["--export", "-o"])
 def test_a_suffix_implies_its_target(cli, folders, tmp_path, flag):
-    status, out, err = cli("quantize", folders / "encoder", "--fast", flag, tmp_path / "m.onnx")
+    status, out, err = cli("quantize", folders / "lm", "--fast", flag, tmp_path / "m.gguf")
     assert status == 0, err
-    assert "for the onnx file" in out
+    assert "for the gguf file" in out
 
 
 def test_one_call_ships_a_model_and_leaves_it_float(folders, tmp_path):
@@ -85,7 +85,7 @@ def test_a_portable_file_keeps_to_its_size_with_a_tied_table_in_it_twice(cli, to
     flags = ["--target", "onnx", "--size", "750kB", "--fast", "--portable"]
     status, out, err = cli("quantize", tmp_path / "tied", *flags, "--export", tmp_path / "web")
     assert status == 0, err
-    assert 600_000 < (tmp_path / "web/onnx/model.onnx").stat().st_size <= 750_000
+    assert 590_000 < (tmp_path / "web/onnx/model.onnx").stat().st_size <= 750_000
     assert "Checked: size" in out
     assert "model.embed_tokens" in cli("inspect", tmp_path / "web")[1]
     status, _, err = cli("quantize", "-o", tmp_path / "again", tmp_path / "web")

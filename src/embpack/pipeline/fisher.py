@@ -71,7 +71,7 @@ class Fisher:
 
 
 class _Sums:
-    def __init__(self, weight: PlannedWeight, with_gram: bool, zeros: Any) -> None:
+    def __init__(self, weight: PlannedWeight, with_gram: bool, zeros: MappedZeros | None) -> None:
         (rows, width), self._is_layer = weight.shape, weight.role == "layer"
         self.rows, self.holder, self.tokens = torch.zeros(rows), Holder(), 0
         self.rounding = torch.zeros(len(INPUT_BLOCKS) + 1, dtype=torch.float64)
@@ -127,7 +127,7 @@ class BackwardPass:
     def __init__(self, task: Task, plan: Plan, scratch: Path | None) -> None:
         weights, seed, self._scratch = plan.weights, plan.request.settings.seed, scratch
         self._spills = sum(w.shape.numel() for w in weights if w.is_multiplied) >= SPILLED_WEIGHTS
-        zeros = MappedZeros(scratch) if self._spills else torch.zeros
+        zeros = MappedZeros(scratch) if self._spills else None
         self._sums = {w: _Sums(w, _has_gram(w) and not plan.request.fast, zeros) for w in weights}
         self._keep: Callable[[Tensor], Kept] = _in_memory
         self._latest: tuple[Tensor, Kept] | None = None

@@ -39,12 +39,12 @@ class Hessian:
         block: int | None = None,
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
-        zeros: Callable[..., Tensor] = torch.zeros,
+        zeros: Callable[..., Tensor] | None = None,
     ) -> None:
         blocks = -(-width // (block or width))
         size = -(-width // blocks)
         self.width, self.count = width, 0
-        self._upper = zeros(blocks, size, size, dtype=dtype, device=device)
+        self._upper = (zeros or torch.zeros)(blocks, size, size, dtype=dtype, device=device)
 
     def add(self, x: Tensor) -> None:
         """Count the rows of `[inputs, width]`. The products run on the inputs' device."""

@@ -143,7 +143,7 @@ def _openings(
     known = vocabulary_size(model)
     written: list[list[int]] = []
     if tokenizer is None:
-        start = [getattr(model.config.get_text_config(), "bos_token_id", None)]
+        start: list[Any] = [getattr(model.config.get_text_config(), "bos_token_id", None)]
     else:
         known = min(known, len(tokenizer))
         start = _start(tokenizer)

@@ -282,8 +282,8 @@ def truncate(folder):
             r"model\.safetensors disagrees with config\.json.*\[401, 64\]",
         ),
         (
-            lambda f: edit_config(f, lambda c: c["quantization_config"].update(format_version=3)),
-            r"config\.json has format version 3",
+            lambda f: edit_config(f, lambda c: c["quantization_config"].update(format_version=4)),
+            r"config\.json has format version 4",
         ),
     ],
 )
