@@ -10,9 +10,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from embpack import targets
-from embpack.api.delivery import (
-    Delivery,
-)
+from embpack.api.delivery import Delivery
 from embpack.api.job import Job, Order
 from embpack.api.models import make_request
 from embpack.api.shipped import Sizes
@@ -200,10 +198,10 @@ def ship(
         results = job.run(own, trimmed)
         if page is not None and results:
             _write_page(page, title, results, reference.model, compares=is_list)
-        for miss in job.misses:
+        if job.misses:
             for line in repr(results).splitlines():
                 note(line)
-            raise miss
+            raise job.misses[0]
     return results if is_list else results[orders[0].label]
 
 

@@ -77,14 +77,13 @@ def allocate(plan: Plan, measured: Measurement) -> Allocation:
                 curve, take = _adaptive_curve(weight, choices.transform, costs[weight.name])
         curves.append(curve)
         takes.append(take)
-    allocation, taken = {}, allocate_bytes(curves, budget.limit - budget.least)
+    allocation: dict[str, Allotment] = {}
+    taken = allocate_bytes(curves, budget.limit - budget.least)
     for stack, take, steps in zip(stacks, takes, taken, strict=True):
         allotted = take(steps)
-        for weight in stack:
-            allocation[weight.name] = allotted
-            if plan.request.fast and allotted.transform and allotted.settings.method is None:
-                settings = replace(allotted.settings, method="search")
-                allocation[weight.name] = replace(allotted, settings=settings)
+        if plan.request.fast and allotted.transform and allotted.settings.method is None:
+            allotted = replace(allotted, settings=replace(allotted.settings, method="search"))
+        allocation |= {weight.name: allotted for weight in stack}
     return allocation
 
 

@@ -16,6 +16,7 @@ from embpack.pipeline.fit import FITTING, corrects_drift
 from embpack.pipeline.measure import CALIBRATING, sampling_for
 from embpack.pipeline.plan import Plan
 from embpack.sizes import format_bytes
+from embpack.storage.paths import nearest_existing
 from embpack.tasks.base import Task
 from embpack.tasks.running import free_memory, is_widened, rough_products
 from embpack.tasks.sampling import SAMPLING
@@ -107,7 +108,7 @@ def refuse_if_short(
         )
     wanted = [(work or Path(gettempdir()), needs.scratch if work else 0)]
     wanted += [(path, needs.result // len(outputs)) for path in outputs]
-    places = [(next(filter(Path.exists, (p, *p.absolute().parents))), n) for p, n in wanted]
+    places = [(nearest_existing(path), size) for path, size in wanted]
     for place, _ in places:
         total = sum(n for other, n in places if other.stat().st_dev == place.stat().st_dev)
         if total > (free := shutil.disk_usage(place).free):

@@ -36,6 +36,7 @@ from embpack.pipeline.plan import Plan
 from embpack.pipeline.recording import Sample
 from embpack.quantizers import Statistics
 from embpack.sources.folders import own_processor_files
+from embpack.storage.paths import nearest_existing
 from embpack.storage.work import Store, digest, private_folder
 from embpack.tables import AdaptiveTable, PackedTable
 from embpack.tasks.base import Sampling, Task
@@ -170,7 +171,7 @@ def open_work(folder: FilePath | None, *, lasting: bool) -> WorkFolder:
     from huggingface_hub import constants
 
     def is_writable(path: Path) -> bool:
-        nearest = next(filter(Path.exists, (path, *path.absolute().parents)))
+        nearest = nearest_existing(path)
         return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
     if folder is not None:

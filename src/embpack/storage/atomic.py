@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from embpack.errors import AccessError, Error, InputError, NotAFolderError, PathTakenError
-from embpack.storage.paths import LISTING, WORK, Destination, listed_files
+from embpack.storage.paths import LISTING, WORK, Destination, listed_files, nearest_existing
 from embpack.storage.switching import JOURNAL, Switch, is_inside, sync
 from embpack.texts import FilePath
 
@@ -68,7 +68,7 @@ def reporting_write_errors(path: FilePath) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        folder = next(p for p in (Path(path), *Path(path).absolute().parents) if p.exists())
+        folder = nearest_existing(Path(path))
         if _NO_ROOM.search(str(error)) or not shutil.disk_usage(folder).free:
             message = "the disk is full (No space left on device)"
             raise OSError(errno.ENOSPC, message, os.fspath(path)) from error

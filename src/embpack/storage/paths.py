@@ -78,8 +78,7 @@ class Destination:
             raise PathTakenError(
                 f"{name} already exists; pass {option('force', True)} to replace it"
             )
-        places = self.path.absolute().parents
-        folder = self.path if self.path.is_dir() else next(filter(Path.exists, places))
+        folder = self.path if self.path.is_dir() else nearest_existing(self.path.absolute().parent)
         if not folder.is_dir():
             raise NotAFolderError(f"cannot write {self}: {folder} is a file")
         if not os.access(folder, os.W_OK | os.X_OK):
@@ -98,3 +97,8 @@ class Destination:
         self.check(_model_files(self.path) if self.path.is_dir() else ())
         held = (entry for entry in self.path.glob("*") if not entry.name.startswith(WORK))
         replace(self, inputs=()).check(held)
+
+
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or the closest of its parents that exists."""
+    return next(filter(Path.exists, (path, *path.absolute().parents)))

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from embpack.extras import require
 from embpack.sources.credits import credits_of
 from embpack.targets.base import ExportJob
 from embpack.targets.files import Matrix
 from embpack.targets.gguf.runtime import SOURCE_KEY
+from embpack.targets.gguf.tables import type_block
 
 # By transformers' names: the name in GGUF, and what `generate` takes if the model states none.
 _SAMPLING = {
@@ -47,9 +47,9 @@ def named_by_types(
     keys: dict[str, Any], tensors: Iterable[tuple[Any, str]], remark: str
 ) -> dict[str, Any]:
     """A file of mixed types gets no `file_type`, since each stands for a recipe of llama.cpp's."""
-    gguf, weights, nbytes = require("gguf", "gguf"), Counter[str](), 0
+    weights, nbytes = Counter[str](), 0
     for data, kind in (tensor for tensor in tensors if tensor[0].dim() > 1):
-        block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+        block, block_bytes = type_block(kind)
         weights[kind] += data.numel() * block // block_bytes
         nbytes += data.numel()
     shares = {kind: count / weights.total() for kind, count in weights.most_common()}
