@@ -15,6 +15,7 @@ from torch import Tensor
 
 from embpack.errors import naming
 from embpack.formats import Transform
+from embpack.pipeline.awq import balancing_scales
 from embpack.pipeline.budget import Choices
 from embpack.pipeline.fisher import Fisher, mean_square
 from embpack.pipeline.measure import Measurement
@@ -166,8 +167,8 @@ def _packed_errors(
     ids = torch.searchsorted(cost.shares.cumsum(0), places.double()).clamp(max=len(matrix) - 1)
     rows = matrix[ids.to(matrix.device)].to("cpu", torch.float32)
     if is_scaled:  # as the activation-aware scales will leave it
-        gain = _gain(rows.double().square().mean(0), cost.columns)
-        rows, columns = rows / gain, columns * gain.square()
+        scales = balancing_scales(columns, rows.square().mean(0))
+        rows, columns = rows * scales, columns / scales.square()
 
     def error(settings: Settings) -> float:
         table = fit(rows, replace(settings, method="search", prune=False))

@@ -1,6 +1,6 @@
 """Activation-aware scales: a Linear's input channels are divided, and its columns multiplied.
 
-    y = (W * s) @ (x / s),  with  s = (input energy / column energy) ** (1 / 4)
+    y = (W * s) @ (x / s),  with  s = ((input energy + floor) / column energy) ** (1 / 4)
 
 The function stays the same, while the columns that meet large inputs get finer steps. `1 / s`
 folds into the norm or the Linear before, so it costs nothing at run time. This is AWQ (Lin et al.,
@@ -26,6 +26,9 @@ from embpack.tables import PackedTable, Table
 
 LEAST_SCALE, MOST_SCALE = 1 / 8, 64.0
 _DAMPING = 0.05
+# In medians of the energy. Only a channel that stands out gains from a scale: among ordinary ones,
+# scales follow the samples' noise, and widen each group's range.
+_FLOOR = 5.0
 _PEAK_CUTS = 12  # each halves the largest activation
 _TOKEN_PEAK = 3.0  # a token's largest value, in its channel's standard deviations
 
@@ -87,6 +90,11 @@ def _normalized(scales: Tensor) -> Tensor:
     return (scales / scales.median()).clamp(LEAST_SCALE, MOST_SCALE)
 
 
+def balancing_scales(energy: Tensor, columns: Tensor) -> Tensor:
+    """From each channel's energy in the input, and in the weight's columns."""
+    return _normalized((_floored(energy + _FLOOR * energy.median()) / _floored(columns)) ** 0.25)
+
+
 def _weight_noise(weight: Tensor, fmt: Format, energy: Tensor) -> float:
     """Output noise, times 12, when each group's step follows its largest weight."""
     spare = (0, -fmt.width % fmt.group_width)
@@ -114,8 +122,7 @@ def choose_scales(
     energy = _unexplained_energy(hessian)
     chunks = (rows for weight, _ in weights for _, rows in row_chunks(weight))
     columns = _floored(torch.stack([rows.square().sum(0) for rows in chunks]).sum(0))
-    ratios = _per_channel(energy, fold, "sum") / _per_channel(columns, fold, "sum")
-    scales = _normalized(ratios**0.25)
+    scales = balancing_scales(*(_per_channel(each, fold, "sum") for each in (energy, columns)))
     if grid is None:
         return scales
     peaks = _TOKEN_PEAK * diagonal_of(hessian).sqrt().float() if grid.peaks is None else grid.peaks

@@ -18,7 +18,7 @@ from torch.linalg import solve_triangular
 from embpack.errors import InputError
 from embpack.pipeline.fisher import TEMPERING
 from embpack.pipeline.heldout import HeldOut, held_rows
-from embpack.quantizers.hessian import Hessian, cholesky_
+from embpack.quantizers.hessian import Hessian, cholesky_, shrinkage_for
 from embpack.tasks.running import rough_products
 
 # A transformer's first token is hundreds of times larger than the rest. Capped at these multiples
@@ -30,7 +30,6 @@ _RIDGE = 0.03  # of the unit diagonal
 _QUIET = 0.1
 # Where the effective number of tokens is counted, none has more than this times the mean weight.
 _MOST_COUNTED = 16.0
-_TOKEN_WORTH = 1.4  # in columns, against the prior of a diagonal Hessian
 _TINY = 1e-30
 _CHUNK_ROWS = 1024
 _MOST_CORRECTED = 1 << 27  # weights; a large vocabulary's head would need gigabytes
@@ -91,9 +90,8 @@ class LayerInputs:
 
     @property
     def hessian(self) -> Tensor:
-        """A copy, shrunk towards its diagonal: the more, the fewer tokens there are a column."""
-        width, diagonal = len(self._hessian), self._hessian.diag()
-        shrinkage = width / (width + _TOKEN_WORTH * self._tokens)
+        """A copy, shrunk towards its diagonal."""
+        diagonal, shrinkage = self._hessian.diag(), shrinkage_for(len(self._hessian), self._tokens)
         hessian = self._hessian * (1 - shrinkage)
         hessian.diagonal().copy_(diagonal + shrinkage**2 * _QUIET * diagonal.mean())
         return hessian

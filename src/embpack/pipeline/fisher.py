@@ -9,7 +9,7 @@ diagonal output side. The fit also uses that side's diagonal blocks, `G = sum(g 
 For a table that is looked up, `H` is `sum(g gᵀ)` over its rows' gradients.
 
 Runtimes round a Linear's input to 8 bits, in blocks with a `step` each. With `d` the gradient at
-that input, this costs `sum(step² d²) / 24`. One huge channel makes its whole block coarse.
+that input, this costs `sum(min(step² / 12, x²) d²) / 2`. One huge channel makes its block coarse.
 """
 
 import operator
@@ -30,11 +30,13 @@ from torch.nn.functional import pad
 from embpack.errors import InputError, option
 from embpack.nn import module_kind
 from embpack.nn.activations import map_input
+from embpack.pipeline.awq import balancing_scales
 from embpack.pipeline.heldout import Holder
 from embpack.pipeline.plan import Plan
 from embpack.pipeline.weights import PlannedWeight
-from embpack.quantizers.hessian import Hessian
+from embpack.quantizers.hessian import Hessian, shrinkage_for
 from embpack.quantizers.survey import CHUNK_VALUES
+from embpack.quantizers.yaqa import trusted
 from embpack.storage.work import MappedZeros, Spill
 from embpack.tasks.base import Reading, Task
 from embpack.tasks.calls import Call, Forward, Intercept, Padding, intercepting
@@ -44,8 +46,6 @@ from embpack.tasks.calls import Call, Forward, Intercept, Padding, intercepting
 _LAYER_BLOCK, _TABLE_BLOCK = 128, 4096
 _GRAM_BLOCK = 576  # rows; the measurement grows with it
 SPILLED_WEIGHTS = 1 << 26  # from so many, the activations and the layers' sums lie on disk
-# A table's Hessian gets this share of its typical entry for each column that there is to a token.
-_TABLE_RIDGE = 0.25
 INPUT_BLOCKS = (32, 64, 128, 256)  # each is twice the last
 TEMPERING = 0.75  # the tokens' weights are noisy, and a few have nearly all, so they get this power
 
@@ -62,7 +62,7 @@ class Fisher:
     pivots: Tensor  # of its LDL factor: each column's cost under GPTQ
     hessian: Tensor | None  # a table's `H`, if it was kept whole
     held_out: Tensor | None  # weighted inputs that are not in that `H`
-    gram: Tensor | None  # a layer's `G`, in any unit
+    gram: Tensor | None  # a layer's `G`, in any unit, as far as it can be trusted
     rounding: Tensor  # twice the cost of 8-bit inputs: in each of INPUT_BLOCKS, then by token
 
     def rounding_cost(self, block: int) -> float:
@@ -76,6 +76,7 @@ class _Sums:
         self.rows, self.holder, self.tokens = torch.zeros(rows), Holder(), 0
         self.rounding = torch.zeros(len(INPUT_BLOCKS) + 1, dtype=torch.float64)
         self.gram = Hessian(rows, block=_GRAM_BLOCK, zeros=zeros) if with_gram else None
+        self.half_gram = self.gram and Hessian(self.gram.size, zeros=zeros)
         self.hessian = (
             Hessian(width, block=_LAYER_BLOCK, zeros=zeros)
             if self._is_layer
@@ -89,14 +90,20 @@ class _Sums:
         if not blocks.any():
             return None
         is_kept = self.hessian.is_whole and not self._is_layer
-        pivots, gram = _pivots(blocks), self.gram.blocks() if self.gram else None
-        ridge = _TABLE_RIDGE * self.hessian.width / self.hessian.count
-        blocks[0].diagonal().add_(ridge * blocks[0].diagonal().median())
+        shrinkage = shrinkage_for(self.hessian.width, self.hessian.count)
+        diagonal = blocks.diagonal(dim1=1, dim2=2)
+        if self._is_layer:
+            blocks.lerp_(diagonal.diag_embed(), shrinkage)
+        else:  # a head's few huge channels are no noise, and would swamp a diagonal prior
+            diagonal += shrinkage * diagonal[diagonal > 0].median()
+        gram = None
+        if self.gram and self.half_gram:
+            gram = trusted(self.gram.blocks(), self.half_gram.blocks()[0])
         return Fisher(
             tokens=self.tokens,
             rows=self.rows.clone(),
             diagonal=self.hessian.diagonal().double(),
-            pivots=pivots[: self.hessian.width],
+            pivots=_pivots(blocks)[: self.hessian.width],
             hessian=blocks[0] if is_kept else None,
             held_out=self.holder.held_out(),
             gram=None if gram is None else (gram / gram.max().clamp(min=1e-37)).bfloat16(),
@@ -129,6 +136,7 @@ class BackwardPass:
         self._spills = sum(w.shape.numel() for w in weights if w.is_multiplied) >= SPILLED_WEIGHTS
         zeros = MappedZeros(scratch) if self._spills else None
         self._sums = {w: _Sums(w, _has_gram(w) and not plan.request.fast, zeros) for w in weights}
+        self._scaled = plan.scaled
         self._keep: Callable[[Tensor], Kept] = _in_memory
         self._latest: tuple[Tensor, Kept] | None = None
         self._task, self._generator = task, torch.Generator().manual_seed(seed)
@@ -226,13 +234,15 @@ class BackwardPass:
         self, weight: PlannedWeight, x: Kept, tokens: Tensor | None, gradient: Tensor
     ) -> None:
         sums, rows, energies = self._sums[weight], self._rows(gradient), []
-        for chunk in rows.split(max(1, CHUNK_VALUES // rows.shape[1])):
-            squared = (chunk := chunk.float()).square()
+        step = max(1, CHUNK_VALUES // rows.shape[1])
+        for start in range(0, len(rows), step):
+            squared = (chunk := rows[start : start + step].float()).square()
             energies.append(squared.sum(1))
             sums.rows += squared.sum(0).cpu()
-            if sums.gram is not None:
-                tempered = energies[-1].clamp(min=1e-30) ** ((TEMPERING - 1) / 2)
-                sums.gram.add(chunk * tempered[:, None])
+            if sums.gram and sums.half_gram:
+                chunk = chunk * energies[-1][:, None].clamp(min=1e-30) ** ((TEMPERING - 1) / 2)
+                sums.gram.add(chunk)
+                sums.half_gram.add(chunk[: max(0, len(rows) // 2 - start), : sums.gram.size])
         sums.tokens += len(each_token := torch.cat(energies))
         inputs = self._rows(x()) * each_token.sqrt()[:, None]
         sums.hessian.add(inputs if weight.is_sequential else sums.holder.without_held(inputs))
@@ -240,8 +250,14 @@ class BackwardPass:
             tokens += each_token.cpu() * self._mean_squares[weight]
 
     def _see_input(self, weight: PlannedWeight, x: Kept, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self._sums[weight].rounding += _rounding_costs(self._rows(x()), self._rows(gradient))
+        if gradient is None:
+            return
+        energies, slopes = (self._rows(each).float().square() for each in (x(), gradient))
+        if weight.name in self._scaled:  # about as the activation-aware scales will leave them
+            costs = slopes.sum(1) @ energies
+            squared = balancing_scales(costs, torch.ones_like(costs)).square()
+            energies, slopes = energies.div_(squared), slopes.mul_(squared)
+        self._sums[weight].rounding += _rounding_costs(energies, slopes)
 
     def _see_lookup(self, weight: PlannedWeight, factor: float, gradient: Tensor) -> None:
         self._sums[weight].hessian.add(self._rows(gradient).float() * factor)
@@ -257,14 +273,16 @@ def _spilled(spill: Spill, weights: Container[int], tensor: Tensor) -> Kept:
     return spill.put(tensor) if is_activation else _in_memory(tensor)
 
 
-def _rounding_costs(x: Tensor, gradient: Tensor) -> Tensor:
-    spare, costs = (0, -x.shape[1] % INPUT_BLOCKS[-1]), []
-    peaks, energies = pad(x.float().abs(), spare), pad(gradient.float().square(), spare)
-    for joined in (INPUT_BLOCKS[0], 2, 2, 2, peaks.shape[1] // INPUT_BLOCKS[-1]):
-        peaks = peaks.unflatten(1, (-1, joined)).amax(2)
-        energies = energies.unflatten(1, (-1, joined)).sum(2)
-        costs.append((peaks.square() * energies).sum())
-    return torch.stack(costs).cpu() / (127**2 * 12)
+def _rounding_costs(energies: Tensor, slopes: Tensor) -> Tensor:
+    """From the squares of the inputs, and of their gradients."""
+    spare, costs = (0, -energies.shape[1] % INPUT_BLOCKS[-1]), []
+    energies, slopes = pad(energies, spare), pad(slopes, spare)
+    noise = energies / (127**2 * 12)
+    for joined in (INPUT_BLOCKS[0], 2, 2, 2, noise.shape[1] // INPUT_BLOCKS[-1]):
+        noise = noise.unflatten(1, (-1, joined)).amax(2)
+        errors = energies.unflatten(1, (noise.shape[1], -1)).minimum(noise[..., None])
+        costs.append(errors.flatten() @ slopes.flatten())
+    return torch.stack(costs).cpu()
 
 
 def _needs_backward() -> str:

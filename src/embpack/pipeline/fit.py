@@ -36,8 +36,9 @@ from embpack.quantizers.adaptive import fit_tiers
 from embpack.quantizers.allocation import BudgetError
 from embpack.quantizers.dispatch import round_like
 from embpack.quantizers.observers import fit_observed
-from embpack.quantizers.survey import survey
+from embpack.quantizers.survey import CHUNK_VALUES, survey
 from embpack.quantizers.yaqa import unmoved_rows
+from embpack.storage.work import release_freed_memory
 from embpack.tables import Table
 from embpack.tasks.base import Task
 from embpack.tasks.running import running
@@ -46,7 +47,7 @@ FITTING = "Fitting"
 # From this width on, a weight's error is too small to be worth undoing in later layers.
 _NEGLIGIBLE_BITS = 8
 # With fewer tokens for each column of the widest input, drift correction does more harm than good.
-_DRIFT_TOKENS = 8
+_DRIFT_TOKENS = 3
 # In a small or narrow table the transform, the map and the scales eat the default budget.
 _LEAST_CODE_BITS = 2.5
 
@@ -227,6 +228,8 @@ class _Fitter:
             part = replace(part, rounded=frozenset({weight.name}))
         self.fit |= self._checkpoint(replace(part, tables={weight.name: table}))
         self._decoded = None
+        if weight.shape.numel() >= CHUNK_VALUES:
+            release_freed_memory()
         progress.advance(FITTING, len(self.fit.tables), len(self._plan.weights))
 
     def _open_fold(self, weight: PlannedWeight) -> Fold | None:

@@ -20,6 +20,8 @@ from embpack.errors import InputError
 # Damping, as a share of the typical pivot. It prices directions that the few samples never took.
 # A row that is also looked up feeds all of its error to the model, so it gets more.
 _DAMPING, _LOOKUP_DAMPING = 0.2, 1.0
+# In columns. It is so low because the tokens of one text are alike, and other texts are not.
+_TOKEN_WORTH = 0.5
 _LEAST_PANEL, _PANELS = 192, 16  # rows of the upper triangle that one product adds
 _SURVEYED_WIDTH = 1024  # of the diagonal blocks whose pivots stand for the whole Hessian's
 
@@ -43,7 +45,7 @@ class Hessian:
     ) -> None:
         blocks = -(-width // (block or width))
         size = -(-width // blocks)
-        self.width, self.count = width, 0
+        self.width, self.size, self.count = width, size, 0  # `size` is a block's width
         self._upper = (zeros or torch.zeros)(blocks, size, size, dtype=dtype, device=device)
 
     def add(self, x: Tensor) -> None:
@@ -111,6 +113,15 @@ class Statistics:
 
 def diagonal_of(hessian: Tensor) -> Tensor:
     return hessian if hessian.dim() == 1 else hessian.diagonal()
+
+
+def shrinkage_for(width: int, tokens: float) -> float:
+    """How far a Hessian from so many tokens is to move towards a diagonal one, from 0 to 1.
+
+    Left as it is, it says that most directions cost next to nothing, only because no sample
+    took them. GPTQ would move its errors there, and the allocator would count on that.
+    """
+    return width / (width + _TOKEN_WORTH * tokens)
 
 
 def surveyed_blocks(hessian: Tensor) -> list[Tensor]:

@@ -21,8 +21,24 @@ Encode = Callable[[Tensor, Tensor], Tensor]
 
 _STAGES, _LEAST_ROWS = 8, 64  # a stage with fewer rows would be all overhead
 _LEAST_CHUNK_ROWS = 1024
-# `G` comes from few samples. Its off-diagonal counts for less, and its mean diagonal adds a floor.
-_TRUST, _FLOOR = 0.8, 0.1
+_FLOOR = 0.1  # of the mean diagonal, which is added to it
+_LEAST_TRUST, _MOST_TRUST = 0.3, 0.8  # below the first, the gain is not worth the stages
+
+
+def trusted(gram: Tensor, half: Tensor) -> Tensor | None:
+    """`G`, with the share of its off-diagonal that holds for other texts; None if that is low.
+
+    `half` is the first block's sum over half of the tokens. What is true of any text is what the
+    two halves agree on, as in the shrinkage of Ledoit and Wolf (2004). That is most of a query's
+    `G`, but in a wide model next to nothing of the residual stream's.
+    """
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    spread = (diagonal[0] + _FLOOR * diagonal[0].mean() + 1e-37).sqrt()
+    whole, half = ((each / spread / spread[:, None]).fill_diagonal_(0) for each in (gram[0], half))
+    trust = float(4 * (half * (whole - half)).sum() / whole.square().sum())
+    if not trust >= _LEAST_TRUST:
+        return None
+    return gram.lerp(diagonal.diag_embed(), 1 - min(trust, _MOST_TRUST))
 
 
 def round_rows(weight: Tensor, gram: Tensor | None, encode: Encode, device: torch.device) -> None:
@@ -54,8 +70,8 @@ def unmoved_rows(gram: Tensor | None, rows: int) -> Tensor:
     if gram is None or rows < 2 * _LEAST_ROWS:
         return torch.arange(rows)
     blocks, size, _ = gram.shape
-    order = gram.float().diagonal(dim1=1, dim2=2).argsort(dim=1, stable=True).flip(1)
-    ids = (order[:, _stages(rows, size)[0]] + size * torch.arange(blocks)[:, None]).flatten()
+    first = _cheapest_first(gram).flip(1)[:, _stages(rows, size)[0]]
+    ids = (first + size * torch.arange(blocks)[:, None]).flatten()
     return ids[ids < rows]
 
 
@@ -63,11 +79,14 @@ def _stages(rows: int, size: int) -> tuple[Tensor, ...]:
     return torch.arange(size).tensor_split(min(_STAGES, rows // _LEAST_ROWS, size))
 
 
+def _cheapest_first(gram: Tensor) -> Tensor:
+    return gram.float().diagonal(dim1=1, dim2=2).argsort(dim=1, stable=True)
+
+
 def _factor(gram: Tensor) -> tuple[Tensor, Tensor]:
     """Each block's rows, the costliest first, and a lower `root` with `G == root.mT @ root`."""
-    diagonal = gram.diagonal(dim1=1, dim2=2)
-    backward = diagonal.argsort(dim=1, stable=True)
+    backward = _cheapest_first(gram)
     gram = gram.take_along_dim(backward[:, None], 2).take_along_dim(backward[:, :, None], 1)
-    gram *= _TRUST / (mean := diagonal.mean().clamp(min=1e-37))
-    gram.diagonal(dim1=1, dim2=2).copy_(diagonal.gather(1, backward) / mean + _FLOOR)
+    gram /= gram.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-37)
+    gram.diagonal(dim1=1, dim2=2).add_(_FLOOR)
     return backward.flip(1), cholesky_(gram.contiguous()).mT.flip(1, 2)

@@ -1,5 +1,6 @@
 """A private folder of values that a later run may use again, and scratch files beside them."""
 
+import ctypes
 import hashlib
 import math
 import mmap
@@ -117,6 +118,15 @@ def private_folder(folder: Path) -> Path:
     return folder
 
 
+def release_freed_memory() -> None:
+    """glibc keeps the holes between small, lasting objects, and fits no aligned tensor in them.
+
+    So a model's pass would grow by about 50 MB a layer. Other C libraries have no such call.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 class MappedZeros:
     """As `torch.zeros`, but in files with no name, so that the system may page the tensors out."""
 
@@ -139,7 +149,13 @@ class Spill:
 
     def __init__(self, folder: Path | None) -> None:
         self._file = TemporaryFile(dir=folder)  # noqa: SIM115
-        self._end = 0
+        self._end = self._moved = 0
+
+    def _count(self, nbytes: int) -> None:
+        self._moved += nbytes
+        if self._moved >= _MAPPED_BYTES:
+            self._moved = 0
+            release_freed_memory()
 
     def put(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Returns what reads it back."""
@@ -148,10 +164,12 @@ class Spill:
         start, shape, dtype, device = self._end, tensor.shape, tensor.dtype, tensor.device
         self._file.seek(start)
         self._end += self._file.write(_bytes_of(tensor))
+        self._count(tensor.nbytes)
 
         def get() -> Tensor:
             self._file.seek(start)
             self._file.readinto(_bytes_of(found := torch.empty(shape, dtype=dtype, device="cpu")))
+            self._count(found.nbytes)
             return found.to(device)
 
         return get
