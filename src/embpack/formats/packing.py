@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from embpack.formats.codebooks import CodedVectors, from_vectors, to_vectors
-from embpack.formats.packed import BLOCK, LEVELS, Format
+from embpack.formats.codebooks import CodedVectors, from_vectors, picked, to_vectors
+from embpack.formats.packed import BLOCK, LEVELS, VECTOR, Format
 
 
 class Parts(NamedTuple):
@@ -62,7 +62,7 @@ def _pack_codes(codes: Tensor, fmt: Format) -> Tensor:
         return pack_bits(codes, fmt.bits)
     (indices, signs), high_bits = to_vectors(codes, fmt), fmt.codebook.index_bits - 8
     high = [pack_bits(indices >> 8, high_bits)] if high_bits else []
-    return torch.cat([(indices & 255).to(torch.uint8), *high, pack_bits(signs.flatten(1), 1)], 1)
+    return torch.cat([(indices & 255).to(torch.uint8), *high, pack_bits(signs, fmt.sign_bits)], 1)
 
 
 def _unpack_codes(data: Tensor, fmt: Format) -> Tensor:
@@ -71,7 +71,7 @@ def _unpack_codes(data: Tensor, fmt: Format) -> Tensor:
     count, high_bits = fmt.width // fmt.codebook.columns, fmt.codebook.index_bits - 8
     low, high, signs = data.tensor_split([count, count + count * high_bits // 8], dim=1)
     indices = low.int() | unpack_bits(high, high_bits, count).int() << 8 if high_bits else low.int()
-    signs = unpack_bits(signs, 1, 8 * signs.shape[1]).unflatten(1, (-1, fmt.sign_bits))
+    signs = unpack_bits(signs, fmt.sign_bits, fmt.width // VECTOR)
     return from_vectors(CodedVectors(indices, signs), fmt)
 
 
@@ -130,11 +130,10 @@ def widen(data: Tensor, fmt: Format) -> tuple[Tensor, Format]:
     codes, scales, offsets, *_ = _unnested(_with_packed_codes(data, fmt), fmt)
     if fmt.is_nonlinear:  # the levels are 8-bit codes, and one byte picks two of them
         levels = (torch.tensor(LEVELS, device=data.device) + 128).to(torch.uint8)
-        pairs = from_bytes(torch.cartesian_prod(levels, levels).flip(1), torch.int16).flatten()
-        codes = pairs.index_select(0, codes.int().flatten()).view(torch.uint8).view(-1, fmt.width)
+        codes = picked(torch.cartesian_prod(levels, levels).flip(1), codes)
     elif fmt.levels:  # a codebook's are whole quarters
         levels = (4 * torch.tensor(fmt.levels, device=data.device) + 128).to(torch.uint8)
-        codes, scales = levels[_unpack_codes(codes, fmt).int()], scales / 4
+        codes, scales = picked(levels[:, None], _unpack_codes(codes, fmt)), scales / 4
     wide = replace(
         fmt,
         bits=8 if fmt.levels else fmt.bits,

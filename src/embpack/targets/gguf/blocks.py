@@ -108,13 +108,13 @@ _FIELDS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], list[Tensor]]] = {
 
 def _signs_and_scale(signs: Tensor, multipliers: Tensor) -> Tensor:
     """`[blocks, 8, 4]`: for each 32 columns, a word of 28 sign bits and then the multiplier."""
-    bits = multipliers[..., None] >> torch.arange(4, dtype=torch.uint8) & 1
-    return pack_bits(torch.cat([signs.view(len(signs), 8, -1), bits], dim=2), 1)
+    words = pack_bits(signs.view(len(signs), 8, -1), 7)
+    words[..., -1] |= multipliers << 4
+    return words
 
 
 def _iq2_xs(low: Tensor, high: Tensor, signs: Tensor, m: Tensor) -> list[Tensor]:
-    tops = pack_bits(torch.cat([high[..., None], signs.view(*high.shape, -1)], dim=2), 1)
-    return [torch.cat([low[..., None], tops], dim=2), pack_bits(m, 4)]
+    return [torch.stack([low, high | signs << 1], dim=2), pack_bits(m, 4)]
 
 
 # A codebook type's fields after the scale, from a block's indices in two parts, signs and
@@ -122,9 +122,9 @@ def _iq2_xs(low: Tensor, high: Tensor, signs: Tensor, m: Tensor) -> list[Tensor]
 _CODEBOOK_FIELDS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], list[Tensor]]] = {
     "IQ2_XXS": lambda lo, hi, s, m: [torch.cat([lo.view(-1, 8, 4), _signs_and_scale(s, m)], 2)],
     "IQ2_XS": _iq2_xs,
-    "IQ2_S": lambda lo, hi, s, m: [lo, pack_bits(s, 1), pack_bits(hi, 2), pack_bits(m, 4)],
+    "IQ2_S": lambda lo, hi, s, m: [lo, s, pack_bits(hi, 2), pack_bits(m, 4)],
     "IQ3_XXS": lambda lo, hi, s, m: [lo, _signs_and_scale(s, m)],
-    "IQ3_S": lambda lo, hi, s, m: [lo, pack_bits(hi, 1), pack_bits(s, 1), pack_bits(m, 4)],
+    "IQ3_S": lambda lo, hi, s, m: [lo, pack_bits(hi, 1), s, pack_bits(m, 4)],
 }
 
 

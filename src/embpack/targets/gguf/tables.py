@@ -18,7 +18,9 @@ from embpack.targets.gguf.blocks import Encoded, encode_table, type_of
 
 TABLE, HEAD, TOKEN_TYPES = "token_embd.weight", "output.weight", "token_types.weight"
 # llama.cpp wants these in float32, as it does vectors.
-FULL_PRECISION = re.compile(r"token_types|ffn_gate_inp|conv(1d)?\.weight|\.bias$|ssm_[ad]$")
+FULL_PRECISION = re.compile(
+    r"token_types|ffn_gate_inp|conv(1d)?\.weight|\.bias$|ssm_[ad]$|cls\.output"
+)
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 _TEXT_PART = re.compile(r"^(model\.)?(language|text)_model\.")
 _STACKED = re.compile(r"(\.experts(?:\.\w+_proj)?|altup\w*_projections)\.\d+")
