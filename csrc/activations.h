@@ -1,7 +1,8 @@
 // The inputs and the results of linear.
 #pragma once
 
-INLINE i64 padded_width(const Table& table) { return round_up(table.format.width, 2 * kStepCodes); }
+// To whole steps of any kernel.
+INLINE i64 padded_width(const Table& table) { return round_up(table.format.width, 128); }
 
 // Reads `count` values; the other lanes are zero.
 INLINE Floats read(const Array& array, i64 at, i64 count) {

@@ -76,22 +76,45 @@ void bags(const std::vector<const Format*>& formats, nb::tuple datas, const std:
                        include_last_offset, threads});
 }
 
-// False if decoding rows for a float product would be faster, and nothing was done.
-bool linear(const Format& format, Capsule data, Capsule x, Capsule bias, Capsule out, int threads, bool narrow,
-            int rescored) {
-  const Array input = array_of(x);
-  if (std::max<i64>(input.size / format.width, 1) > linear_token_limit(format)) return false;
-  const Table table(format, array_of(data));
-  run_unlocked(LinearCall{table, input, array_of(bias), array_of(out), threads, narrow, rescored});
+// How a table multiplies its input: see LinearCall.
+struct Product {
+  Format format;
+  bool narrow;
+  int rescored;
+};
+
+// The results lie in `out` one table after the other. False if decoding rows for a float product
+// would be faster, and nothing was done.
+bool linear(const std::vector<const Product*>& products, nb::tuple datas, Capsule x, Capsule bias, Capsule out,
+            int threads) {
+  require(products.size() == datas.size(), "each product needs a table");
+  const Array input = array_of(x), biases = array_of(bias);
+  Array left = array_of(out);
+  require(is_float(left.type), "the output has the wrong type or size");
+  std::vector<Table> tables;
+  std::vector<LinearCall> calls;
+  tables.reserve(products.size()), calls.reserve(products.size());
+  for (const Product* product : products) {
+    require(product, "each table needs a product");
+    const i64 tokens = input.size / product->format.width;
+    if (std::max<i64>(tokens, 1) > linear_token_limit(product->format)) return false;
+    const Table& table = tables.emplace_back(product->format, array_of(datas[tables.size()]));
+    Array own = left;
+    require(!__builtin_mul_overflow(tokens, table.rows, &own.size) && own.size <= left.size,
+            "the output has the wrong type or size");
+    left.data += own.size * size_of(own.type), left.size -= own.size;
+    calls.push_back({table, input, biases, own, threads, product->narrow, product->rescored});
+  }
+  require(left.size == 0, "the output has the wrong type or size");
+  nb::gil_scoped_release unlocked;
+  run(calls.data(), calls.size());
   return true;
 }
 
-// As `linear` for rows [begin, end), with no bias and no rescoring.
-void linear_rows(Format format, Capsule data, Capsule x, i64 begin, i64 end, Capsule out, int activation_bits,
-                 int threads) {
-  Table table(format, array_of(data));
-  keep_rows(table, format, begin, end);
-  run_unlocked(LinearCall{table, array_of(x), {}, array_of(out), threads, activation_bits == 8});
+void scan(const Format& format, Capsule data, i64 rows, Capsule x, Metric metric, Capsule lengths, Capsule mask,
+          Capsule scores, Capsule ids, bool narrow, int parts) {
+  run_unlocked(ScanCall{format, array_of(data), rows, array_of(x), metric, array_of(lengths), array_of(mask),
+                        array_of(scores), array_of(ids), narrow, parts});
 }
 
 void encode(const Format& format, Capsule weight, Capsule out, Capsule peaks, bool search,
@@ -133,6 +156,7 @@ NB_MODULE(_core, module) {
       .value("offset", Grid::offset).value("zero_point", Grid::zero_point)
       .value("symmetric", Grid::symmetric).value("centered", Grid::centered);
   nb::enum_<Mode>(module, "Mode").value("sum", Mode::sum).value("mean", Mode::mean).value("max", Mode::max);
+  nb::enum_<Metric>(module, "Metric").value("dot", Metric::dot).value("cosine", Metric::cosine).value("l2", Metric::l2);
   nb::class_<Format>(module, "Format")
       .def_static("packed", [](int bits, int group, Grid grid, Type scale_type, int width) {
         return Format(Layout(bits, group, grid, scale_type, width));
@@ -142,14 +166,20 @@ NB_MODULE(_core, module) {
         i64 tier_rows[kTiers];
         std::copy(counts.begin(), counts.end(), tier_rows);
         return Format(width, tier_rows, scale_type, trellis, lean, has_mean);
-      });
+      })
+      .def("unpacked", &Format::unpacked);
+  nb::class_<Product>(module, "Product").def(nb::init<Format, bool, int>());
 
   const auto given = nb::arg();
   const auto optional = nb::arg().none();
   module.def("lookup", lookup, given, given, given, optional, given, given);
   module.def("bags", bags, given, given, given, given, given, optional, given, given, optional, given, given);
-  module.def("linear", linear, given, given, given, optional, given, given, given, given);
-  module.def("linear_rows", linear_rows);
+  module.def("linear", linear, given, given, given, optional, given, given);
+  module.def("scan", scan, given, given, given, given, given, optional, optional, given, given, given, given);
+  module.def("unpack", [](const Format& format, Capsule data, Capsule out, int threads) {
+    unpack(format, array_of(data), array_of(out), threads);
+  });
+  module.attr("MOST_PRODUCTS") = kMostProducts;
   module.def("linear_token_limit", linear_token_limit);
   module.def("encode", encode);
   module.def("round_with_feedback", round_with_feedback, given, given, given, given, given, optional, optional,

@@ -17,6 +17,11 @@ void require_ids(Array ids, Array row_map) {
   require(!row_map || is_index(row_map.type), "row_map must be int32 or int64");
 }
 
+void require_input(const Format& format, Array x) {
+  require(linear_token_limit(format) > 0, "the group size must be a multiple of 8");
+  require(is_float(x.type) && x.size % format.width == 0, "the input must be float rows of the table's width");
+}
+
 void prepare_output(Array out, i64 rows, i64 columns) {
   i64 size;
   require(is_float(out.type) && !__builtin_mul_overflow(rows, columns, &size) && out.size == size,
@@ -96,16 +101,43 @@ i64 linear_token_limit(const Format& format) {
   return layout.groups == 1 || layout.group % 8 == 0 ? selected_kernels().token_limit : 0;
 }
 
-void run(const LinearCall& call) {
-  const Table& table = call.table;
-  require(linear_token_limit(table.format) > 0, "the group size must be a multiple of 8");
-  require(is_float(call.x.type) && call.x.size % table.format.width == 0,
-          "the input must be float rows of the table's width");
-  require(call.rescored >= 0 && call.rescored <= 1 << 16, "unsupported number of rows to rescore");
-  require(!call.bias || (call.bias.type == Type::f32 && call.bias.size == table.rows),
-          "there must be one float32 bias for each row");
-  prepare_output(call.out, call.x.size / table.format.width, table.rows);
-  if (call.out.size && !selected_kernels().linear(call)) refuse_row_map();
+void run(const LinearCall* calls, int count) {
+  require(count > 0 && count <= kMostProducts, "unsupported number of tables");
+  for (const LinearCall* call = calls; call < calls + count; ++call) {
+    const Table& table = call->table;
+    require_input(table.format, call->x);
+    require(table.format.width == calls->table.format.width && call->x.size == calls->x.size,
+            "the tables must have one width, and one input");
+    require(call->rescored >= 0 && call->rescored <= 1 << 16, "unsupported number of rows to rescore");
+    require(!call->bias || (call->bias.type == Type::f32 && call->bias.size == table.rows),
+            "there must be one float32 bias for each row");
+    prepare_output(call->out, call->x.size / table.format.width, table.rows);
+  }
+  if (calls->x.size && !selected_kernels().linear(calls, count)) refuse_row_map();
+}
+
+void run(const ScanCall& call) {
+  require_input(call.format, call.x);
+  const i64 queries = call.x.size / call.format.width, rows = Table(call.format, call.bytes).rows;
+  require(queries > 0 && rows > 0 && rows == call.rows, "a search needs queries, and the table's number of rows");
+  require(call.metric == Metric::dot || (call.lengths.type == Type::f32 && call.lengths.size == rows),
+          "there must be one float32 length for each row");
+  require(!call.mask || (call.mask.type == Type::u8 && call.mask.size % rows == 0 &&
+                         (call.mask.size == rows || call.mask.size / rows == queries)),
+          "the mask must have a byte for each row, for all queries or for each");
+  require(call.scores.type == Type::f32 && call.ids.type == Type::i64 && call.scores.size == call.ids.size &&
+              call.parts > 0 && call.ids.size > 0 && call.ids.size % queries == 0 &&
+              call.ids.size / queries % call.parts == 0,
+          "the output has the wrong type or size");
+  if (!selected_kernels().scan(call)) refuse_row_map();
+}
+
+void unpack(const Format& format, Array bytes, Array out, int threads) {
+  require(format.adaptive, "only an adaptive table has trellis codes");
+  const Format wide = format.unpacked();
+  const Table table(format, bytes), unpacked(wide, out);
+  std::memmove(out.data, bytes.data, table.tiers[1] - bytes.data);  // the transform and the map
+  selected_kernels().unpack({table, unpacked, threads});
 }
 
 void run(const EncodeCall& call) {

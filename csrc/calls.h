@@ -37,6 +37,28 @@ struct LinearCall {
   bool narrow = false;  // activations may have 8 bits in place of 16
   int rescored = 0;     // if they do, a token's top logits, this many, are recomputed in float32
 };
+constexpr int kMostProducts = 8;  // that one call runs on the same input
+
+// Each query's best rows by their rounded products, in no order. The table is cut into `parts`, one
+// for each thread. `scores` and `ids` are [queries, parts, count], and an empty place has the id -1.
+struct ScanCall {
+  const Format& format;
+  Array bytes;
+  i64 rows;
+  Array x;
+  Metric metric;  // under l2, a score is the product less half of the row's squared length
+  Array lengths;  // of the rows, unless the metric is dot
+  Array mask;     // optional: a byte for each row, for all queries or for each; 0 leaves it out
+  Array scores, ids;
+  bool narrow;
+  int parts;
+};
+
+// Fills the tiers of `unpacked`, whose format is the table's `unpacked()`.
+struct UnpackCall {
+  const Table &table, &unpacked;
+  int threads;
+};
 
 // Also writes what PeaksCall does. A row that is not finite gets bytes that mean nothing.
 struct EncodeCall {
@@ -73,7 +95,9 @@ struct PeaksCall {
 
 void run(const LookupCall&);
 void run(const BagCall&);
-void run(const LinearCall&);
+void run(const LinearCall*, int count);  // they have one input
+void run(const ScanCall&);
+void unpack(const Format&, Array bytes, Array out, int threads);
 void run(const EncodeCall&);
 void run(const FeedbackCall&);
 void run(const PeaksCall&);
@@ -92,7 +116,9 @@ struct Kernels {
   i64 token_limit;
   bool (*lookup)(const LookupCall&);
   bool (*bag)(const BagCall&);
-  bool (*linear)(const LinearCall&);
+  bool (*linear)(const LinearCall*, int count);
+  bool (*scan)(const ScanCall&);
+  void (*unpack)(const UnpackCall&);
   void (*encode)(const EncodeCall&);
   void (*round_with_feedback)(const FeedbackCall&);
   void (*peaks)(const PeaksCall&);

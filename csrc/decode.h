@@ -95,3 +95,25 @@ class Decoder {
   Fields fields_[kPhases];
   TrellisReader trellis_;
 };
+
+void unpack(const UnpackCall& call) {
+  const Table &from = call.table, &to = call.unpacked;
+  for (int tier = 1; tier < kTiers; ++tier) {
+    const Layout &packed = from.format.layouts[tier], &wide = to.format.layouts[tier];
+    const TrellisReader levels(packed.trellis ? packed.bits : 1);
+    const int scale_bytes = packed.row_bytes - packed.code_bytes;
+    parallel(from.format.tier_rows[tier], 1 + (1 << 20) / wide.width, call.threads, [&](i64 begin, i64 end) {
+      for (i64 slot = begin; slot < end; ++slot) {
+        const u8* const row = from.row(tier, slot);
+        u8* const out = const_cast<u8*>(to.tiers[tier]) + slot * wide.row_bytes;
+        if (!packed.trellis) std::memcpy(out, row, packed.code_bytes);
+        for (int at = 0; packed.trellis && at < wide.width; at += kStepCodes) {
+          const Ints found = levels(row + at / 8 * packed.bits, at == 0);
+          std::memcpy(out + at, &found, min(kStepCodes, wide.width - at));
+        }
+        std::memcpy(out + wide.code_bytes, row + packed.code_bytes, scale_bytes);
+      }
+      return true;
+    });
+  }
+}

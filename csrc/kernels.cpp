@@ -1,7 +1,9 @@
 // Every kernel, compiled once for each instruction set. EMBPACK_ISA names the set.
 #include <algorithm>
 #include <initializer_list>
+#include <optional>
 #include <utility>
+#include <vector>
 
 #include "calls.h"
 #include "system.h"
@@ -33,6 +35,10 @@ namespace isa {
 #if defined(__AVX512VBMI__)
 #include "linear_tiles.h"
 #endif
+#if defined(EMBPACK_AVX2)
+#include "scan_pairs.h"
+#endif
+#include "scan.h"
 #include "range_search.h"
 #include "encode_fused.h"
 #include "encode.h"
@@ -55,6 +61,8 @@ constexpr i64 kTokenLimit = Narrow::kWords == 1 ? INT64_MAX : kFewTokens;
       isa::lookup,                       \
       isa::bag,                          \
       isa::linear,                       \
+      isa::scan,                         \
+      isa::unpack,                       \
       isa::encode,                       \
       isa::round_with_feedback,          \
       isa::peaks,                        \

@@ -11,6 +11,18 @@ bool suits_narrow_panels(const Format& format) {
   return true;
 }
 
+struct Scored {
+  float score;
+  i64 index;
+};
+
+// Moves the best to the front, the least of them last, and says how many they are.
+i64 keep_best(Scored* items, i64 count, i64 most) {
+  const i64 kept = min(count, most);
+  if (kept) std::nth_element(items, items + kept - 1, items + count, [](Scored a, Scored b) { return a.score > b.score; });
+  return kept;
+}
+
 // Top-k of a token's results. Only the k blocks with the largest maxima can hold them.
 class BestRows {
  public:
@@ -26,7 +38,7 @@ class BestRows {
       each_vector(out, token, block, [&](i64, Floats v) { highest = max(v, highest); });
       blocks[block] = {reduce(highest, [](Floats a, Floats b) { return max(a, b); })[0], block};
     }
-    const i64 kept = keep_best(blocks, blocks_);
+    const i64 kept = keep_best(blocks, blocks_, call_.rescored);
     const float least = blocks[kept - 1].score;
     i64 found = 0;
     for (i64 at = 0; at < kept; ++at)
@@ -36,7 +48,7 @@ class BestRows {
           found += v[lane] >= least || (kept < call_.rescored && v[lane] == v[lane]);
         }
       });
-    found = keep_best(rows, found);
+    found = keep_best(rows, found, call_.rescored);
     i64* const ids = reinterpret_cast<i64*>(rows + kBlockRows * call_.rescored);
     for (i64 at = 0; at < found; ++at) ids[at] = rows[at].index;
     return {reinterpret_cast<u8*>(ids), found, Type::i64};
@@ -44,10 +56,6 @@ class BestRows {
 
  private:
   static constexpr i64 kBlockRows = 64;
-  struct Scored {
-    float score;
-    i64 index;
-  };
 
   // Lanes past the last row are NaN.
   template <class Visit>
@@ -56,13 +64,6 @@ class BestRows {
       const Floats v = read(out, token * rows_ + row, end - row);
       visit(row, end - row >= kLanes ? v : lane_numbers() < int(end - row) ? v : splat(__builtin_nanf("")));
     }
-  }
-
-  // Moves the best to the front, the least of them last.
-  i64 keep_best(Scored* items, i64 count) const {
-    const i64 kept = min<i64>(count, call_.rescored);
-    if (kept) std::nth_element(items, items + kept - 1, items + count, [](Scored a, Scored b) { return a.score > b.score; });
-    return kept;
   }
 
   const LinearCall& call_;
@@ -96,14 +97,14 @@ bool rescore(const LinearCall& call, i64 tokens) {
   });
 }
 
-bool linear(const LinearCall& call) {
-  const Format& format = call.table.format;
-  const i64 tokens = call.x.size / format.width;
-  const bool narrow = call.narrow && Narrow::kWords == 1 && (tokens <= kFewTokens || suits_narrow_panels(format));
-  if (tokens > kFewTokens) {
-    if (!(narrow ? linear_panels<Narrow> : linear_panels<Wide>)(call, tokens)) return false;
-  } else if (!(format.adaptive ? linear_adaptive_rows : linear_packed_rows)(call, tokens)) {
-    return false;
+bool linear(const LinearCall* calls, int count) {
+  const i64 tokens = calls->x.size / calls->table.format.width;
+  if (tokens <= kFewTokens && !linear_rows(calls, count, tokens)) return false;
+  for (const LinearCall* call = calls; call < calls + count; ++call) {
+    const bool is_few = tokens <= kFewTokens;
+    const bool narrow = call->narrow && Narrow::kWords == 1 && (is_few || suits_narrow_panels(call->table.format));
+    if (!is_few && !(narrow ? linear_panels<Narrow> : linear_panels<Wide>)(*call, tokens)) return false;
+    if (narrow && call->rescored && call->out.size && !rescore(*call, tokens)) return false;
   }
-  return !narrow || call.rescored == 0 || rescore(call, tokens);
+  return true;
 }

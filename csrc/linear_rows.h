@@ -5,12 +5,14 @@
 // activations are put in the same order.
 template <int Bits, bool Grouped, bool Trellis>
 struct Step {
-  // Two codes in each byte of a full vector, which share a load, a conversion and a scaling.
-  static constexpr bool kPaired = Bits == 4 ? Grouped || Trellis : Bits == 3 && !Trellis;
-  static constexpr int kVectors = kPaired ? 2 : 1;
+  // Two or four codes in each byte of a full vector, which share a load, a conversion and a scaling.
+  // Where vectors are widest, so long a step would waste too much at a row's end.
+  static constexpr bool kShortSteps = !Grouped && !Trellis && kLanes == 16;
+  static constexpr bool kPaired = Bits == 4 ? !kShortSteps : !Trellis && (Bits == 3 || (Bits == 2 && !Grouped && !kShortSteps));
+  static constexpr int kVectors = kPaired ? 8 / Bits : 1;
   static constexpr int kCodes = kVectors * kStepCodes, kBytes = kCodes * Bits / 8;
   // The bytes repeated across the vector, each copy shifted to another of their codes.
-  static constexpr bool kRepeated = !Grouped && !Trellis && Bits < 8 && 8 % Bits == 0 && kBytes >= 4;
+  static constexpr bool kRepeated = !kPaired && !Grouped && !Trellis && Bits < 8 && 8 % Bits == 0 && kBytes >= 4;
 
   static constexpr int kApart = kPaired || kRepeated ? 8 / Bits : 1;  // the columns of adjacent codes
 
@@ -22,9 +24,8 @@ struct Step {
       nibble_levels(from, starts_row, levels);
       UNROLL for (int v = 0; v < 2; ++v) codes[v] = Codes::of_bytes(unbiased(levels[v]));
     } else if constexpr (kPaired) {
-      const Words bytes = Bits == 4 ? load_once(from) : (Words)in_order.unpack<ByteCodes>(from, false).part[0];
-      codes[0] = Codes::of_bytes((Ints)(bytes & mask));
-      codes[1] = Codes::of_bytes((Ints)(bytes >> Bits & mask));
+      const Words bytes = Bits == 3 ? (Words)in_order.unpack<ByteCodes>(from, false).part[0] : load_once(from);
+      UNROLL for (int v = 0; v < kVectors; ++v) codes[v] = Codes::of_bytes((Ints)(bytes >> v * Bits & mask));
     } else if constexpr (kRepeated) {
       const Words shifts = (Words)(lane_numbers() / (kBytes / 4) * Bits);
       codes[0] = Codes::of_bytes((Ints)((Words)repeat<kBytes>(from) >> shifts & mask));
@@ -54,8 +55,7 @@ struct RowSums {
 struct RowProduct {
   // Multiplies `count` consecutive rows from each starts[r], into sums[r] from place `first` on.
   void (*dot)(const RowProduct&, const u8* const* starts, int first, int count, RowSums* sums) = nullptr;
-  const Table* table;
-  int tier;
+  const Layout* layout;
   const float *group_sums, *shares;
   float step, shift;
   Ints* words;        // the activations: the words of each vector of codes, in turn
@@ -68,7 +68,7 @@ template <class Sum, int Bits, bool Usual>
 NOINLINE void dot_groups(const RowProduct& product, const u8* const* starts, int first, int count, RowSums* sums) {
   using S = Step<Bits, true, false>;
   const S reader;
-  Layout layout = product.table->format.layouts[product.tier];
+  Layout layout = *product.layout;
   if (Usual) layout.scale_type = Type::f16, layout.grid = Grid::centered;
   const i64 bytes = round_up(layout.code_bytes, S::kBytes);
   const i64 block_bytes = kLanes * layout.group / S::kCodes * S::kBytes;
@@ -108,7 +108,7 @@ template <class Sum, int Bits, bool Trellis>
 NOINLINE void dot_whole(const RowProduct& product, const u8* const* starts, int first, int count, RowSums* sums) {
   using S = Step<Bits, false, Trellis>;
   const S reader;
-  const Layout layout = product.table->format.layouts[product.tier];
+  const Layout layout = *product.layout;
   const i64 bytes = round_up(layout.code_bytes, S::kBytes);
   const u8* rows[kRowsAtOnce];
   UNROLL for (int r = 0; r < kRowsAtOnce; ++r) rows[r] = starts[r];
@@ -139,24 +139,26 @@ NOINLINE void dot_whole(const RowProduct& product, const u8* const* starts, int 
   }
 }
 
+// For kLanes rows that are one group, from the four bytes at each one's scale and at its offset.
+INLINE Affine affine_of_rows(const Layout& layout, const unsigned* scales, const unsigned* offsets) {
+  GroupTerms terms{from_low_bits(load<Words>(scales), layout.scale_type), splat(layout.zero), Floats{}};
+  if (layout.grid == Grid::offset) terms.offset = from_low_bits(load<Words>(offsets), layout.scale_type);
+  if (layout.grid == Grid::zero_point) terms.zero = to_floats(load<Ints>(offsets) & 255);
+  return affine_of(layout, terms);
+}
+
 INLINE Floats results_of(const RowProduct& product, const RowSums& sums) {
-  const Layout& layout = product.table->format.layouts[product.tier];
   Floats totals = reduce_rows(sums.totals, add);
-  if (layout.groups == 1) {
-    const Words offsets = load<Words>(sums.offsets);
-    GroupTerms terms{from_low_bits(load<Words>(sums.scales), layout.scale_type), splat(layout.zero), Floats{}};
-    if (layout.grid == Grid::offset) terms.offset = from_low_bits(offsets, layout.scale_type);
-    if (layout.grid == Grid::zero_point) terms.zero = to_floats((Ints)offsets & 255);
-    const Affine affine = affine_of(layout, terms);
+  if (product.layout->groups == 1) {
+    const Affine affine = affine_of_rows(*product.layout, sums.scales, sums.offsets);
     totals = fma(totals, affine.scale, affine.offset * product.group_sums[0]);
   }
   return fma(totals, splat(product.step), splat(product.shift));
 }
 
 // Writes the results of rows [begin, end) of the tier to `out`.
-void multiply_rows(const RowProduct& product, i64 begin, i64 end, float* out) {
-  const Table& table = *product.table;
-  const i64 in_place = (table.tail_from - table.tiers[product.tier]) / table.format.layouts[product.tier].row_bytes;
+void multiply_rows(const RowProduct& product, const Table& table, int tier, i64 begin, i64 end, float* out) {
+  const i64 in_place = (table.tail_from - table.tiers[tier]) / product.layout->row_bytes;
   // The rows of one pass lie far apart: the memory system serves several streams faster than one.
   const i64 part = ceil_div(end - begin, kRowsAtOnce);
   RowSums sums[kRowsAtOnce] = {};
@@ -167,7 +169,7 @@ void multiply_rows(const RowProduct& product, i64 begin, i64 end, float* out) {
     for (int lane = 0; lane < wanted; lane += count, count = 1) {
       const u8* starts[kRowsAtOnce];
       UNROLL for (int r = 0; r < kRowsAtOnce; ++r)
-        starts[r] = table.row(product.tier, min(first + r * part + lane, end - 1));
+        starts[r] = table.row(tier, min(first + r * part + lane, end - 1));
       product.dot(product, starts, lane, count, sums);
     }
     for (int r = 0; r < kRowsAtOnce && first + r * part < end; ++r) {
@@ -181,7 +183,7 @@ void multiply_rows(const RowProduct& product, i64 begin, i64 end, float* out) {
 template <class Sum, int Bits, bool Grouped, bool Trellis>
 NOINLINE void prepare_product(RowProduct& product, const Activations& x, i64 token) {
   using S = Step<Bits, Grouped, Trellis>;
-  const Layout& layout = product.table->format.layouts[product.tier];
+  const Layout& layout = *product.layout;
   const i64 columns = x.columns;
   const int block_steps = Grouped ? min<i64>(columns, kLanes * layout.group) / S::kCodes : 0;
   product.group_sums = x.group_sums(token), product.shares = x.shares(token);
@@ -231,7 +233,7 @@ struct RowProducts {
       for (int tier = 0; tier < kTiers; ++tier) {
         if (!format.stores(tier)) continue;
         RowProduct& product = of[token][tier];
-        product.table = &call.table, product.tier = tier;
+        product.layout = &format.layouts[tier];
         if (call.narrow && suits_narrow(format.layouts[tier])) {
           if (!std::exchange(has_narrow, true)) narrow.round<Narrow>(token, input);
           prepare_product<Narrow>(product, format.layouts[tier], narrow, token);
@@ -256,70 +258,113 @@ INLINE i64 rows_per_task(const LinearCall& call) {
   return round_up(grain_for(table.rows, call.threads, max<i64>(max(least, even), 1), 1 << 14), kLanes);
 }
 
-bool linear_packed_rows(const LinearCall& call, int tokens) {
-  const RowProducts products(call, tokens);
-  return parallel(call.table.rows, rows_per_task(call), call.threads, [&](i64 begin, i64 end) {
-    float results[kChunkRows];
-    for (i64 first = begin; first < end; first += kChunkRows)
-      for (int token = 0; token < tokens; ++token) {
-        const RowProduct& product = products.of[token][0];
-        const i64 count = min<i64>(kChunkRows, end - first);
-        multiply_rows(product, first, first + count, results);
-        for (int at = 0; at < count; at += kLanes)
-          write_results(call, token, first + at, load<Floats>(results + at), count - at);
-      }
-    return true;
-  });
+// Whether the same activations serve both. Each adaptive table has a transform of its own.
+INLINE bool takes_input_like(const LinearCall& a, const LinearCall& b) {
+  const Layout &x = a.table.format.layouts[0], &y = b.table.format.layouts[0];
+  return !a.table.format.adaptive && !b.table.format.adaptive && a.narrow == b.narrow && x.bits == y.bits &&
+         x.group == y.group && x.grid == y.grid && x.scale_type == y.scale_type;
 }
 
-// Multiplies tier after tier, as they lie in memory, and then puts the results in the rows' order.
-bool linear_adaptive_rows(const LinearCall& call, int tokens) {
-  const Table& table = call.table;
-  const i64* const tier_rows = table.format.tier_rows;
-  i64 tier_at[kTiers + 1] = {};
-  for (int tier = 0; tier < kTiers; ++tier)
-    tier_at[tier + 1] = tier_at[tier] + round_up(tier_rows[tier], kLanes);
-  const i64 slots = tier_at[kTiers];
-  const Buffer memory(4 * tokens * slots, Buffer::uninitialized);
-  float* const by_slot = memory.as<float>();
-  const RowProducts products(call, tokens);
+// One table's part of a call. Its slots are its rows as they lie in memory: tier after tier.
+class RowJob {
+ public:
+  RowJob(const LinearCall& call, int tokens, const RowJob* alike)
+      : call_(call), table_(call.table), tokens_(tokens), grain_(rows_per_task(call)),
+        products_(alike ? alike->products_ : own_.emplace(call, tokens)) {
+    for (int tier = 0; tier < kTiers; ++tier)
+      tier_at_[tier + 1] = tier_at_[tier] + round_up(table_.format.tier_rows[tier], kLanes);
+    slots_ = table_.format.adaptive ? tier_at_[kTiers] : table_.rows;
+    if (table_.format.adaptive) by_slot_ = Buffer(4 * tokens * slots_, Buffer::uninitialized);
+  }
 
-  parallel(slots, rows_per_task(call), call.threads, [&](i64 begin, i64 end) {
+  INLINE i64 tasks() const { return ceil_div(slots_, grain_); }
+
+  void multiply(i64 task) const {
+    const i64 begin = task * grain_, end = min(slots_, begin + grain_);
+    table_.format.adaptive ? multiply_tiers(begin, end) : multiply_packed(begin, end);
+  }
+
+  // Puts an adaptive table's results in the rows' order. False if its map is damaged.
+  bool finish() const {
+    if (!table_.format.adaptive) return true;
+    return parallel(table_.rows, 1 << kPlaceBits, call_.threads, [&](i64 begin, i64 end) { return reorder(begin, end); });
+  }
+
+ private:
+  void multiply_packed(i64 begin, i64 end) const {
+    float results[kChunkRows];
+    for (i64 first = begin; first < end; first += kChunkRows)
+      for (int token = 0; token < tokens_; ++token) {
+        const i64 count = min<i64>(kChunkRows, end - first);
+        multiply_rows(products_.of[token][0], table_, 0, first, first + count, results);
+        for (int at = 0; at < count; at += kLanes)
+          write_results(call_, token, first + at, load<Floats>(results + at), count - at);
+      }
+  }
+
+  void multiply_tiers(i64 begin, i64 end) const {
     for (int tier = 0; tier < kTiers; ++tier) {
-      const i64 last = min(end - tier_at[tier], tier_rows[tier]);
-      for (i64 first = max<i64>(begin - tier_at[tier], 0); first < last; first += kChunkRows)
-        for (int token = 0; token < tokens; ++token) {
-          const RowProduct& product = products.of[token][tier];
+      const i64 last = min(end - tier_at_[tier], table_.format.tier_rows[tier]);
+      for (i64 first = max<i64>(begin - tier_at_[tier], 0); first < last; first += kChunkRows)
+        for (int token = 0; token < tokens_; ++token) {
           const i64 stop = min(first + kChunkRows, last);
-          float* const out = by_slot + token * slots + tier_at[tier] + first;
+          float* const out = by_slot_.as<float>() + token * slots_ + tier_at_[tier] + first;
           if (tier)
-            multiply_rows(product, first, stop, out);
+            multiply_rows(products_.of[token][tier], table_, tier, first, stop, out);
           else
             std::memset(out, 0, 4 * (stop - first));
         }
     }
-    return true;
-  });
+  }
 
-  return parallel(table.rows, 1 << kPlaceBits, call.threads, [&](i64 begin, i64 end) {
+  bool reorder(i64 begin, i64 end) const {
     // Adding an entry to its tier's base gives the slot; the entry's tier bits are taken off here.
     u64 base[kTiers];
     for (int tier = 0; tier < kTiers; ++tier)
-      base[tier] = load<u64>(table.starts + 8 * ((begin >> kPlaceBits) * kTiers + tier)) +
-                   tier_at[tier] - (tier << kPlaceBits);
+      base[tier] = load<u64>(table_.starts + 8 * ((begin >> kPlaceBits) * kTiers + tier)) + tier_at_[tier] -
+                   (tier << kPlaceBits);
+    const u8* const map = table_.map;
+    const u64 slots = slots_;
     float results[kChunkRows];
-    for (int token = 0; token < tokens; ++token)
+    for (int token = 0; token < tokens_; ++token)
       for (i64 first = begin; first < end; first += kChunkRows) {
+        const float* const by_slot = by_slot_.as<float>() + token * slots;
         const i64 count = min<i64>(kChunkRows, end - first);
         for (int at = 0; at < count; ++at) {
-          const unsigned entry = load<std::uint16_t>(table.map + 2 * (first + at));
+          const unsigned entry = load<std::uint16_t>(map + 2 * (first + at));
           const u64 slot = base[entry >> kPlaceBits] + entry;
-          if (slot >= u64(slots)) return false;
-          results[at] = by_slot[token * slots + slot];
+          if (slot >= slots) return false;
+          results[at] = by_slot[slot];
         }
         for (int at = 0; at < count; at += kLanes)
-          write_results(call, token, first + at, load<Floats>(results + at), count - at);
+          write_results(call_, token, first + at, load<Floats>(results + at), count - at);
       }
     return true;
+  }
+
+  const LinearCall& call_;
+  const Table& table_;
+  const int tokens_;
+  const i64 grain_;
+  std::optional<RowProducts> own_;
+  const RowProducts& products_;
+  i64 tier_at_[kTiers + 1] = {}, slots_;
+  Buffer by_slot_;
+};
+
+// The threads start once for all the tables.
+bool linear_rows(const LinearCall* calls, int count, int tokens) {
+  std::optional<RowJob> jobs[kMostProducts];
+  i64 tasks = 0;
+  for (int at = 0; at < count; ++at) {
+    const bool shares = at && takes_input_like(calls[at], calls[at - 1]);
+    tasks += jobs[at].emplace(calls[at], tokens, shares ? &*jobs[at - 1] : nullptr).tasks();
+  }
+  parallel(tasks, 1, calls->threads, [&](i64 task, i64) {
+    const std::optional<RowJob>* job = jobs;
+    for (; task >= (*job)->tasks(); ++job) task -= (*job)->tasks();
+    (*job)->multiply(task);
+    return true;
   });
+  return std::all_of(jobs, jobs + count, [](const std::optional<RowJob>& job) { return job->finish(); });
 }

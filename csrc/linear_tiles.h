@@ -161,8 +161,11 @@ bool linear_tiles(const LinearCall& call, i64 tokens) {
 }
 
 // bfloat16 has under a third of the error of a row's 8-bit integers, so no row is scored again.
-bool linear_with_tiles(const LinearCall& call) {
-  const i64 tokens = call.x.size / call.table.format.width;
-  if (tokens < kLeastTileTokens * (call.narrow ? 1 : 2) || !may_use_tiles()) return linear(call);
-  return (call.narrow ? linear_tiles<1> : linear_tiles<2>)(call, tokens);
+bool linear_with_tiles(const LinearCall* calls, int count) {
+  const i64 tokens = calls->x.size / calls->table.format.width;
+  if (tokens < kLeastTileTokens || !may_use_tiles()) return linear(calls, count);
+  return std::all_of(calls, calls + count, [=](const LinearCall& call) {
+    if (call.narrow) return linear_tiles<1>(call, tokens);
+    return tokens < 2 * kLeastTileTokens ? linear(&call, 1) : linear_tiles<2>(call, tokens);
+  });
 }

@@ -51,6 +51,13 @@ Format::Format(int width, const i64 (&rows)[kTiers], Type scale_type, bool trell
   }
 }
 
+Format Format::unpacked() const {
+  Format wide = *this;
+  for (Layout& layout : wide.layouts)
+    if (layout.trellis) layout = Layout(8, width, Grid::symmetric, layout.scale_type, width);
+  return wide;
+}
+
 namespace {
 
 void copy_transform(Table& table, const u8* from) {

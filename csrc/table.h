@@ -20,6 +20,7 @@ using u64 = std::uint64_t;
 enum class Type { absent, u8, i32, i64, f16, bf16, f32 };
 enum class Grid { offset, zero_point, symmetric, centered };
 enum class Mode { sum, mean, max };
+enum class Metric { dot, cosine, l2 };
 enum TransformVector { kMean, kGain, kSigns, kTransformVectors };
 
 constexpr int kMaxWidth = 1 << 20;
@@ -91,6 +92,9 @@ struct Layout {
 struct Format {
   explicit Format(const Layout& packed);
   Format(int width, const i64 (&tier_rows)[kTiers], Type scale_type, bool trellis, bool lean, bool has_mean);
+
+  // The same rows, with a byte for each of a trellis's levels. Many CPUs read that several times faster.
+  Format unpacked() const;
 
   INLINE bool stores(int tier) const { return adaptive ? tier > 0 && tier_rows[tier] > 0 : tier == 0; }
 

@@ -117,6 +117,10 @@ constexpr auto add = [](Floats a, Floats b) { return a + b; };
 // For magnitudes. Compared as integers, NaN is the greatest and so is never lost.
 constexpr auto greater = [](Floats a, Floats b) { return (Floats)max((Ints)a, (Ints)b); };
 
+INLINE bool any(Ints v) {
+  return ((Ints)reduce((Floats)v, [](Floats a, Floats b) { return (Floats)((Ints)a | (Ints)b); }))[0];
+}
+
 // Reads `count` floats; the other lanes are zero.
 INLINE Floats load_floats(const void* from, i64 count) {
   if (count >= kLanes) return load<Floats>(from);

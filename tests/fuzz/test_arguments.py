@@ -90,11 +90,18 @@ def calls(pick):
 
     yield _core.lookup, (native, *lend(data, ids, row_map, out(count * width)), threads)
     yield _core.read_only, (native, *lend(data, pick.choice([ids, None])), threads)
-    inputs = lend(data, floats(tokens * width), floats(rows, True), out(tokens * rows))
-    yield _core.linear, (native, *inputs, threads, pick.random() < 0.5, pick.choice([-1, 0, 1, 64]))
-    begin, end = pick.choice([(0, rows), (pick.randrange(-1, 9), pick.randrange(rows + 2))])
-    table, x, run = lend(data, floats(tokens * width), out(tokens * max(end - begin, 0)))
-    yield _core.linear_rows, (native, table, x, begin, end, run, pick.choice([8, 16]), threads)
+    tables, narrow = pick.choice([1, 1, 1, 3, 0, 9]), pick.random() < 0.5
+    products = [_core.Product(native, narrow, pick.choice([-1, 0, 1, 64]))] * tables
+    inputs = lend(floats(tokens * width), floats(rows, True), out(tables * tokens * rows))
+    yield _core.linear, (products, tuple(lend(*[data] * tables)), *inputs, threads)
+    found = torch.empty(tokens * max(threads, 1) * pick.choice([1, 3, 200]))
+    mask = pick.choice([None, noise(rows), noise(tokens * rows)])
+    table, x, *rest = lend(data, floats(tokens * width), floats(rows), mask, found, found.long())
+    claimed, metric = pick.choice([rows] * 9 + [rows + 1]), pick.choice(list(_core.Metric))
+    yield _core.scan, (native, table, claimed, x, metric, *rest, narrow, threads)
+    tiers = getattr(fmt, "tiers", {}) if getattr(fmt, "codes", "") == "trellis" else {}
+    added = sum(n * (width - fmt.tier_format(bits).code_bytes) for bits, n in tiers.items() if bits)
+    yield _core.unpack, (native, *lend(data, noise(data.numel() + added)), threads)
     inputs = lend(ids, offsets, floats(count, True))
     options = pick.choice([-1, -1, *EXTREMES]), pick.random() < 0.9
     last = lend(row_map, out(2 * bags * width))
@@ -130,7 +137,7 @@ def test_every_call_is_served_or_refused(trials, path):
                 outcomes[function.__name__, "served"] += 1
             except (InputError, OutOfRangeError):
                 outcomes[function.__name__, "refused"] += 1
-    assert len(outcomes) == 16, outcomes
+    assert len(outcomes) == 18, outcomes
 
 
 @pytest.mark.parametrize("value", [-(2**31), -1, 0, 2**31 - 1])

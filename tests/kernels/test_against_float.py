@@ -4,9 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import embpack
 from embpack import kernels
+from embpack.kernels import compiler  # noqa: F401 - it defines the operator
 from embpack.tables import AdaptiveTable
 
+MANY_LINEARS = torch.ops.embpack.many_linears
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
@@ -182,3 +185,33 @@ def test_many_bags_equal_their_features_side_by_side(assorted_tables, assert_nea
         torch.float32,
     )
     assert_near(actual, torch.cat(expected, dim=1))
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 9])
+def test_tables_that_share_an_input_give_what_each_does_alone(make_packed, make_adaptive, tokens):
+    layout = {"bits": 4, "group_size": 32, "width": 96}
+    tables = [make_packed(37, **layout), make_packed(5, **layout), make_adaptive(70, 96)]
+    tables += [make_packed(3000, bits=2, group_size="row", width=96), make_packed(1, **layout)]
+    x, specs = torch.randn(tokens, 96), " ".join(table.spec for table in tables)
+    for activations in 8, 16, "exact":
+        with kernels.use_activations(activations):
+            found = MANY_LINEARS([table.data for table in tables], specs, x, "", False)
+            assert torch.equal(found, torch.cat([table.linear(x).flatten() for table in tables]))
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_unpacked_trellis_codes_are_the_same_table(assorted_tables, tokens):
+    tables = [each for each in assorted_tables if getattr(each[0].format, "codes", "") == "trellis"]
+    assert tables
+    for table, values in tables:
+        x = torch.randn(tokens, table.width)
+        found = MANY_LINEARS([table.data], table.spec, x, "", True).view(tokens, -1)
+        assert ((found - F.linear(x, values)).abs() / reach(table, values, x)).max() < 1e-4, table
+
+
+def test_an_unpacked_copy_follows_its_table():
+    table, x = embpack.quantize(torch.randn(200, 64), codes="trellis"), torch.randn(1, 64)
+    MANY_LINEARS([table.data], table.spec, x, "", True)
+    embpack.update(table, torch.tensor([3]), torch.ones(1, 64))
+    found = MANY_LINEARS([table.data], table.spec, x, "", True)
+    torch.testing.assert_close(found, table.linear(x)[0], atol=1e-3, rtol=1e-3)

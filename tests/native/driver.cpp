@@ -61,7 +61,10 @@ void serve(i64 operation) {
   } else {
     const Table table(described, array());
     if (operation == kLookup) run(LookupCall{table, array(), {}, out, 1});
-    if (operation == kLinear) run(LinearCall{table, array(), array(), out, 1, number() != 0, int(number())});
+    if (operation == kLinear) {
+      const LinearCall call{table, array(), array(), out, 1, number() != 0, int(number())};
+      run(&call, 1);
+    }
     if (operation == kBag) {
       const Feature feature{&table, static_cast<Mode>(number())};
       run(BagCall{&feature, 1, array(), array(), array(), {}, out, number(), false, 1});

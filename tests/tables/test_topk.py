@@ -10,7 +10,7 @@ from torch.profiler import profile
 
 import embpack
 from embpack import kernels
-from embpack.kernels import search
+from embpack.kernels import cpu, search
 
 METRICS = ["dot", "cosine", "l2"]
 SETTINGS = [
@@ -60,7 +60,6 @@ def tables():
 @pytest.fixture
 def short_runs(monkeypatch):
     monkeypatch.setattr(search, "_QUERIES_AT_ONCE", 6)
-    monkeypatch.setattr(search, "_SCORES_AT_ONCE", 6 * 8192)
 
 
 @pytest.mark.usefixtures("short_runs")
@@ -70,6 +69,19 @@ def test_agrees_with_sorting(tables, metric, precision):
     with kernels.use_activations(precision):
         for table in tables:
             assert_best(table, torch.randn(10, 40), 10, metric)
+
+
+@pytest.mark.parametrize("width", [1, 50, 64, 130, 2048, 2052])
+@pytest.mark.parametrize("grid", ["offset", "zero_point", "centered"])
+def test_the_first_scan_of_2_bit_rows_is_near_the_true_scores(width, grid):
+    """A wrong one would hide behind the second, more precise scan."""
+    for rows, queries in (31, 1), (97, 6):
+        table = embpack.quantize(torch.randn(rows, width), bits=2, group_size="row", grid=grid)
+        x = torch.randn(queries, width)
+        scores, ids = cpu.scan(table.data, table.spec, x, rows, 8, "dot", None, None)
+        expected = (x @ table.dequantize().T).gather(1, ids.clamp(min=0))[ids >= 0]
+        assert len(expected) == rows * queries
+        assert (scores[ids >= 0] - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.usefixtures("instruction_set", "short_runs")
@@ -153,10 +165,8 @@ def test_a_mapped_table(tables, tmp_path):
 
 
 def test_memory_does_not_grow_with_rows_and_queries():
-    pattern = embpack.quantize(torch.randn(1000, 8), bits=8, group_size="row")
-
-    def largest_allocation(copies, queries):
-        table = embpack.PackedTable(pattern.data.repeat(copies, 1), pattern.format)
+    def largest_allocation(thousands, queries):
+        table = embpack.quantize(torch.randn(1000 * thousands, 8), bits=8, group_size="row")
         with profile(profile_memory=True) as run:
             table.topk(torch.randn(queries, 8), 40)
         return max(event.self_cpu_memory_usage for event in run.events())

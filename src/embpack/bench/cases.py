@@ -291,6 +291,18 @@ def top_rows(rows: int, width: int, bits: int, queries: int) -> Case:
     return Case(lambda: (draw(),), partial(_best_scores, packed), contenders, cold=True)
 
 
+def top_or_sorted(rows: int, width: int, queries: int) -> Case:
+    """Beside what a user could write instead."""
+    table = _distinct_rows(quantize(torch.randn(_DISTINCT_VECTORS, width), bits=4), rows)
+    contenders = {
+        "embpack": Contender(lambda x: table.topk(x, _K)[0], "ours"),
+        "linear, then topk": Contender(lambda x: table.linear(x).topk(_K)[0]),
+    }
+    return Case(
+        lambda: (torch.randn(queries, width),), partial(_best_scores, table), contenders, True
+    )
+
+
 def all_cases() -> dict[str, Callable[[], Case]]:
     cases: dict[str, Callable[[], Case]] = {}
     for (kind, (rows, zipf)), bits, width in product(KINDS.items(), (4, 2, 8), WIDTHS):
@@ -305,4 +317,6 @@ def all_cases() -> dict[str, Callable[[], Case]]:
         cases[f"head/{rows}x{width}/{count}tokens"] = partial(head, rows, width, count)
     for bits, count in product((4, 2), (1, 64)):
         cases[f"topk/{bits}bit/{count}queries"] = partial(top_rows, *_VECTORS, bits, count)
+    for (rows, width), count in product(((200_000, 384), (600_000, 96)), (1, 8, 32)):
+        cases[f"topk/{rows}x{width}/{count}queries"] = partial(top_or_sorted, rows, width, count)
     return cases

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.utils.dlpack import to_dlpack
 from embpack.formats import GRIDS, AdaptiveFormat, Format, dtype_name, format_from_spec
 from embpack.formats.packing import widen
 from embpack.kernels import _core, arguments, precision, reference
+from embpack.kernels.derived import Derived
 from embpack.kernels.rounding import Candidates, Ldl, Levels, Rounded
 from embpack.torch_internals import LIBRARY_FILE
 
@@ -18,6 +19,7 @@ _core.borrow_thread_pool(LIBRARY_FILE)
 
 _CPU = torch.device("cpu")
 _CORE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+MOST_PRODUCTS: int = _core.MOST_PRODUCTS  # of `many_linears`
 _MODES = {mode: _core.Mode[mode] for mode in arguments.MODES}
 
 
@@ -140,36 +142,69 @@ def many_bags(
 
 
 @lru_cache(maxsize=4096)
-def _product(
-    spec: str, dtype: torch.dtype, stored: torch.Size, role: str
-) -> tuple[Any, int, int, bool]:
-    """The native format, the rows, the width, and whether 8-bit activations are the default."""
-    rows, width = arguments.stored_shape(spec, dtype, stored)
-    return _native(spec), rows, width, precision.suits_8_bits(format_from_spec(spec), rows, role)
+def _products(
+    specs: str, role: str, forced: object, unpacks: bool, *stored: tuple[torch.dtype, torch.Size]
+) -> tuple[list[Any], int, int]:
+    """How the core multiplies by each table, if it does; their rows in all; and the width."""
+    products, total = [], 0
+    for spec, layout in zip(specs.split(), stored, strict=True):
+        (rows, width), fmt = arguments.stored_shape(spec, *layout), _native(spec)
+        total += rows
+        if fmt is not None and forced != "exact":
+            usual = precision.suits_8_bits(format_from_spec(spec), rows, role)
+            rescored = precision.RESCORED_ROWS * (rows >= precision.LEAST_HEAD_ROWS)
+            fmt = fmt.unpacked() if unpacks else fmt
+            products.append(_core.Product(fmt, forced == 8 if forced else usual, rescored))
+    return products if len(products) == len(stored) else [], total, width
 
 
 def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None, role: str = "") -> Tensor:
     # Between a model's layers the caches are cold, and each call into torch costs microseconds.
-    fmt, rows, width, narrow = _product(spec, data.dtype, data.shape, role)
-    shape, forced = x.shape, precision.forced
+    products, rows, width = _products(spec, role, precision.forced, False, (data.dtype, data.shape))
+    shape = x.shape
     plain = x.is_cpu and x.dtype in _CORE_DTYPES and shape and shape[-1] == width
     if bias is not None or not plain:
         arguments.check_linear(data, spec, x, bias)
-    if fmt is not None and forced != "exact":
+    if products:
         inputs = x if plain else x.float()
         out = inputs.new_empty(*shape[:-1], rows)
         if _core.linear(
-            fmt,
-            to_dlpack(data.contiguous()),
+            products,
+            (to_dlpack(data.contiguous()),),
             _lend(inputs),
             None if bias is None else _lend_floats(bias),
             to_dlpack(out),
             torch.get_num_threads(),
-            narrow if forced is None else forced == 8,
-            precision.RESCORED_ROWS if rows >= precision.LEAST_HEAD_ROWS else 0,
         ):
             return out if plain else out.double()
     return reference.linear(data, spec, x, bias, lookup)
+
+
+@Derived
+def unpacked(data: Tensor, spec: str) -> Tensor:
+    """A table with trellis codes, with a byte for each level. Only the core reads this form."""
+    fmt = cast(AdaptiveFormat, format_from_spec(spec))
+    added = (n * (fmt.width - fmt.tier_format(b).code_bytes) for b, n in fmt.tiers.items() if b)
+    out = empty_bytes(len(data) + sum(added))
+    _core.unpack(_native(spec), _lend(data), to_dlpack(out), torch.get_num_threads())
+    return out
+
+
+def many_linears(
+    datas: Sequence[Tensor], specs: str, x: Tensor, role: str, unpacks: bool
+) -> Tensor | None:
+    """Each table's results, flat and one after the other; None unless the core takes them all.
+
+    If it `unpacks`, they all have trellis codes.
+    """
+    stored = [(data.dtype, data.shape) for data in datas]
+    products, rows, width = _products(specs, role, precision.forced, unpacks, *stored)
+    if not (products and x.dtype in _CORE_DTYPES and x.shape[-1] == width):
+        return None
+    out, threads = x.new_empty(x.numel() // width * rows), torch.get_num_threads()
+    read = map(unpacked, datas, specs.split()) if unpacks else datas
+    lent = tuple(map(to_dlpack, read)), _lend(x), None, to_dlpack(out)
+    return out if _core.linear(products, *lent, threads) else None
 
 
 def empty_bytes(*shape: int) -> Tensor:
@@ -227,9 +262,21 @@ def scan_precisions(spec: str) -> tuple[int, ...]:
     return (16,) if precision.forced == 16 else (8, 16)
 
 
-def linear_rows(data: Tensor, spec: str, x: Tensor, run: slice, bits: int) -> Tensor:
-    """float32 `x` times a run of rows: whole blocks of the map, if the table is adaptive."""
-    out, threads = _output(torch.float32, len(x), run.stop - run.start), torch.get_num_threads()
-    tensors = _lend(data), _lend(x), run.start, run.stop, _lend(out)
-    _core.linear_rows(_native(spec), *tensors, bits, threads)
-    return out
+def scan(
+    data: Tensor,
+    spec: str,
+    x: Tensor,
+    count: int,
+    bits: int,
+    metric: str,
+    lengths: Tensor | None,
+    mask: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Unsorted scores and ids, which include each query's best `count` by rounded products."""
+    rows, threads = arguments.table_shape(data, spec)[0], torch.get_num_threads()
+    scores = _output(torch.float32, len(x), threads * count)
+    ids = torch.empty_like(scores, dtype=torch.int64)
+    given = lengths, None if mask is None else mask.view(torch.uint8), scores, ids
+    searched = _native(spec), _lend(data), rows, _lend(x), _core.Metric[metric]
+    _core.scan(*searched, *map(_lend, given), bits == 8, threads)
+    return scores, ids

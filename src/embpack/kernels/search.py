@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -18,12 +17,12 @@ from torch.nn.functional import normalize
 from embpack.errors import InputError
 from embpack.formats import AdaptiveFormat, format_from_spec
 from embpack.formats.adaptive import BLOCK_ROWS, PLACE_BITS
-from embpack.kernels import arguments, reference
+from embpack.kernels import arguments, cpu, reference
 from embpack.kernels.backends import backend_for
-from embpack.torch_internals import writes_to
+from embpack.kernels.derived import Derived
 
 _QUERIES_AT_ONCE = 128
-_SCORES_AT_ONCE, _DEVICE_SCORES_AT_ONCE = 1 << 21, 1 << 25
+_SCORES_AT_ONCE = 1 << 25  # on a GPU
 _SPARE_CANDIDATES = 22
 # The last candidate must trail the k-th by this many times the scan's typical error.
 _SAFE_MARGIN = 3.0
@@ -35,10 +34,6 @@ _CHUNK_VALUES = 1 << 17  # decoded rows should stay in the CPU's cache
 _DEVICE_CHUNK_VALUES = 1 << 24
 # As in torch's `normalize`, the cosine to a row of zeros is 0.
 LEAST_LENGTH = 1e-12
-
-# Cached row norms, by storage, since a module makes a new table over the same bytes.
-_KNOWN: WeakKeyDictionary[torch.UntypedStorage, dict[object, tuple[int, Tensor]]]
-_KNOWN = WeakKeyDictionary()
 
 
 class _Best:
@@ -124,8 +119,11 @@ class _Search:
     def _scan(self, best: _Best, bits: int) -> None:
         data, spec, queries = self.data, self.spec, self.queries
         lengths = None if self.metric == "dot" else row_lengths(data, spec)
-        at_once = _SCORES_AT_ONCE if data.is_cpu else _DEVICE_SCORES_AT_ONCE
-        for run in self._runs(at_once // len(queries) // BLOCK_ROWS * BLOCK_ROWS):
+        if backend_for(data) is cpu:
+            count = best.scores.shape[1]
+            best.add(*cpu.scan(data, spec, queries, count, bits, self.metric, lengths, self.mask))
+            return
+        for run in self._runs(_SCORES_AT_ONCE // len(queries) // BLOCK_ROWS * BLOCK_ROWS):
             scores = backend_for(data).linear_rows(data, spec, queries, run, bits)
             if lengths is not None and self.metric == "cosine":
                 scores /= lengths[run]
@@ -216,38 +214,25 @@ def _measure(data: Tensor, spec: str, ids: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=1).clamp_(min=LEAST_LENGTH)
 
 
-def _key(data: Tensor, spec: str) -> object:
-    return data.storage_offset(), data.shape, spec
-
-
-def _cached(data: Tensor, spec: str) -> Tensor | None:
-    writes, lengths = _KNOWN.get(data.untyped_storage(), {}).get(_key(data, spec), (-1, None))
-    return lengths if writes == writes_to(data) else None
-
-
-def _cache(data: Tensor, spec: str, lengths: Tensor) -> None:
-    _KNOWN.setdefault(data.untyped_storage(), {})[_key(data, spec)] = writes_to(data), lengths
-
-
+@Derived
 def row_lengths(data: Tensor, spec: str) -> Tensor:
-    """The L2 norm of each decoded row. It takes a pass over the table, so it is cached."""
-    if (lengths := _cached(data, spec)) is None:
-        fmt = format_from_spec(spec)
-        rows, step = fmt.rows_of(data), chunk_rows(data, fmt.width)
-        lengths = data.new_empty(rows, dtype=torch.float32)
-        for start in range(0, rows, step):
-            ids = torch.arange(start, min(start + step, rows), device=data.device)
-            lengths[start : start + step] = _measure(data, spec, ids)
-        _cache(data, spec, lengths)
+    """The L2 norm of each decoded row. It takes a pass over the table, so it is kept."""
+    fmt = format_from_spec(spec)
+    rows, step = fmt.rows_of(data), chunk_rows(data, fmt.width)
+    lengths = data.new_empty(rows, dtype=torch.float32)
+    for start in range(0, rows, step):
+        ids = torch.arange(start, min(start + step, rows), device=data.device)
+        lengths[start : start + step] = _measure(data, spec, ids)
     return lengths
 
 
 @contextmanager
 def rewriting_rows(data: Tensor, spec: str, ids: Tensor) -> Iterator[None]:
-    """Keeps the cached row norms up to date while the block writes these rows."""
-    lengths = _cached(data, spec)
+    """Keeps what is derived from the bytes up to date while the block writes these rows."""
+    lengths = row_lengths.known(data, spec)
     yield
-    _KNOWN.pop(data.untyped_storage(), None)
+    row_lengths.forget(data)
+    cpu.unpacked.forget(data)
     if lengths is not None:
         lengths[ids] = _measure(data, spec, ids)
-        _cache(data, spec, lengths)
+        row_lengths.keep(data, spec, lengths)
