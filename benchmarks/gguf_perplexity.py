@@ -115,8 +115,8 @@ def quality(arguments: argparse.Namespace, text: Path, floats: Path, path: Path)
     return {name: re.findall(pattern, output)[0] for name, pattern in FIGURES.items()}
 
 
-def decoding_speed(path: Path) -> float:
-    flags = "-p", 0, "-n", 64, "-r", 1, "-t", torch.get_num_threads(), "-o", "json"
+def decoding_speed(path: Path, tokens: int = 64) -> float:
+    flags = "-p", 0, "-n", tokens, "-r", 1, "-t", torch.get_num_threads(), "-o", "json"
     return json.loads(llama_cpp("llama-bench", "-m", path, *flags).stdout)[0]["avg_ts"]
 
 

@@ -94,7 +94,7 @@ def test_a_table_is_made_trained_through_and_updated(settings):
 
 @pytest.mark.parametrize("settings", SETTINGS[:3])
 def test_a_search_in_several_runs(settings, monkeypatch):
-    monkeypatch.setattr(embpack.kernels.search, "_DEVICE_SCORES_AT_ONCE", 16 * 8192)
+    monkeypatch.setattr(embpack.kernels.search, "_SCORES_AT_ONCE", 16 * 8192)
     table, x = embpack.quantize(torch.randn(20_000, 96), **settings), torch.randn(16, 96)
     allowed = torch.rand(20_000) < 0.5
     expected = (x @ table.dequantize().T).masked_fill(~allowed, -torch.inf).topk(10).values

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from embpack.formats import Format as Format
     from embpack.integrations.torchrec import to_fbgemm as to_fbgemm
     from embpack.integrations.torchrec import to_torchrec as to_torchrec
+    from embpack.integrations.transformers.generating import compile as compile
     from embpack.ptq import convert as convert
     from embpack.quantizers.update import update as update
     from embpack.tables import AdaptiveTable as AdaptiveTable
@@ -36,6 +37,7 @@ _HOMES = {
     "Format": "formats",
     "PackedTable": "tables",
     "TableCollection": "tables",
+    "compile": "integrations.transformers.generating",
     "convert": "ptq",
     "dequantize": "api.models",
     "evaluate": "evaluation",

@@ -85,6 +85,12 @@ def int4_product(codes: Tensor, group: int, terms: Tensor) -> Callable[[Tensor],
     return lambda x: torch.ops.aten._weight_int4pack_mm_for_cpu(x, packed, group, terms)
 
 
+def compile_with_inductor(module: Any, inputs: list[Any], **options: Any) -> Callable[..., Any]:
+    from torch._inductor import compile
+
+    return compile(module, inputs, options=options)  # type: ignore[return-value]
+
+
 def uncompiled(thing: Any) -> Any:
     """The module inside `torch.compile`'s wrapper. Anything else is returned as it is."""
     return getattr(thing, "_orig_mod", thing)

@@ -208,6 +208,22 @@ def _linear_shape(
     return x.new_empty((*x.shape[:-1], arguments.check_linear(data, spec, x, bias)))
 
 
+@torch.library.custom_op("embpack::routed_linear", mutates_args=())
+def routed_linear(datas: list[Tensor], specs: str, x: Tensor, chosen: Tensor, role: str) -> Tensor:
+    """Row `i` of `x` times table `chosen[i]`, as a mixture's experts do. It has no gradient."""
+    out, words = _routed_shape(datas, specs, x, chosen, role).zero_(), specs.split()
+    for index in chosen.unique().tolist():
+        if 0 <= index < len(datas):  # transformers marks another rank's experts with one too many
+            rows = (chosen == index).nonzero()[:, 0]
+            out[rows] = multiply(datas[index], words[index], x[rows], None, role)
+    return out
+
+
+@routed_linear.register_fake
+def _routed_shape(datas: list[Tensor], specs: str, x: Tensor, chosen: Tensor, role: str) -> Tensor:
+    return _linear_shape(datas[0], specs.partition(" ")[0], x, None)
+
+
 @torch.library.custom_op("embpack::linear_backward", mutates_args=())
 def _linear_backward_op(data: Tensor, spec: str, grad: Tensor) -> Tensor:
     return reference.linear_backward(data, spec, grad, backend_for(data).lookup)

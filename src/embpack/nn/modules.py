@@ -1,15 +1,19 @@
 """The quantized counterparts of `nn.Embedding`, `nn.EmbeddingBag` and `nn.Linear`."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from torch import Tensor, nn
 
 from embpack import kernels
 from embpack.errors import InputError
 from embpack.kernels.arguments import MODES
+from embpack.kernels.calls import routed_linear
 from embpack.nn.activations import ActivationQuantizer
 from embpack.nn.base import BUFFER, QuantizedModule
 from embpack.tables import Table
 from embpack.tables.base import checked_padding
-from embpack.torch_internals import own_parameters
+from embpack.torch_internals import has_forward_hooks, own_parameters
 
 
 def _start_lookup(module: QuantizedModule, table: Table, padding_idx: int | None) -> None:
@@ -88,6 +92,18 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
         own = own_parameters(self)  # `self.bias` would take nn.Module's slow `__getattr__`
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         return kernels.linear(self._buffers[BUFFER], self._layout.spec, input, bias, self._role)
+
+
+def are_routable(linears: Sequence[nn.Module]) -> bool:
+    """Whether `routed` does all that calling each would."""
+    plain = (type(m) is QuantizedLinear and m.bias is None for m in linears)
+    return all(plain) and not any(map(has_forward_hooks, linears))
+
+
+def routed(linears: Sequence[Any], x: Tensor, chosen: Tensor) -> Tensor:
+    """Row `i` of `x` through Linear `chosen[i]`, as one operator that a compiler can keep."""
+    datas, specs = [m._buffers[BUFFER] for m in linears], [m._layout.spec for m in linears]
+    return routed_linear(datas, " ".join(specs), x, chosen, linears[0]._role)
 
 
 def set_roles(decoder: nn.Module, head: nn.Module | None) -> None:

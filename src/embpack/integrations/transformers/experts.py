@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from embpack.integrations.transformers import internals
 from embpack.nn import QuantizedModule
+from embpack.nn.modules import are_routable, routed
 
 _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 
@@ -34,16 +35,31 @@ class _Split(nn.Module):
 class _Routed(_Split):
     """For the classes under transformers' `use_experts_implementation`."""
 
+    def is_routable(self) -> bool:
+        return all(map(are_routable, _projections(self).values()))
+
+    def project_rows(self: Any, name: str, x: Tensor, chosen: Tensor) -> Tensor:
+        """With no branch on the choice, which would break a compiled graph."""
+        y, bias = routed(getattr(self, name), x, chosen), getattr(self, f"{name}_bias", None)
+        return y if bias is None else y + bias[chosen]
+
     def forward(
         self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Tensor:
         rows: dict[int, Any]
+        first = "gate_up_proj" if self.has_gate else "up_proj"
         if is_graph := torch.compiler.is_exporting():  # it cannot choose, so every expert runs
             rows = dict.fromkeys(range(len(self.down_proj)), slice(None))
+        elif torch.compiler.is_compiling() and not torch.is_grad_enabled() and self.is_routable():
+            chosen = top_k_index.flatten()
+            x = hidden_states.repeat_interleave(top_k_index.shape[1], dim=0)
+            x = internals.expert_activation(self, self.project_rows(first, x, chosen))
+            y = internals.expert_output(self, self.project_rows("down_proj", x, chosen), chosen)
+            y = (y.unflatten(0, top_k_index.shape) * top_k_weights[..., None]).float()
+            return y.sum(1).to(hidden_states.dtype)
         else:
-            chosen = (e for e in top_k_index.unique().tolist() if e < len(self.down_proj))
-            rows = {e: (top_k_index == e).any(1).nonzero()[:, 0] for e in chosen}
-        first = "gate_up_proj" if self.has_gate else "up_proj"
+            used = (e for e in top_k_index.unique().tolist() if e < len(self.down_proj))
+            rows = {e: (top_k_index == e).any(1).nonzero()[:, 0] for e in used}
         inner = self.project(first, {e: hidden_states[at] for e, at in rows.items()})
         inner = {e: internals.expert_activation(self, x) for e, x in inner.items()}
         total = torch.zeros_like(hidden_states, dtype=torch.float32)

@@ -49,11 +49,27 @@ def expert_activation(experts: Any, x: torch.Tensor) -> torch.Tensor:
     return experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
 
 
-def expert_output(experts: Any, y: torch.Tensor, expert: int) -> torch.Tensor:
-    """And after the second."""
+def expert_output(experts: Any, y: torch.Tensor, expert: int | torch.Tensor) -> torch.Tensor:
+    """And after the second, for one expert's rows or with each row's expert."""
     if not experts.has_post_expert_norm:
         return y
-    return experts._apply_post_expert_norm(y, torch.full(y.shape[:1], expert, device=y.device))
+    return experts._apply_post_expert_norm(y, y.new_zeros(y.shape[:1], dtype=torch.long) + expert)
+
+
+def takes_static_cache(model: Any) -> bool:
+    return bool(model._supports_default_dynamic_cache())
+
+
+def compile_on_any_device(model: Any, settings: Any) -> None:
+    """`generate` would leave a model on a CPU as it is, and reuse what it compiled for another."""
+    settings._compile_all_devices = True
+    # A window's cache counts its tokens in Python, and each count would be compiled anew.
+    config: Any = torch.compiler.config
+    if (count := ".*cumulative_length_int") not in config.dynamic_sources:
+        config.dynamic_sources = ",".join(filter(None, (config.dynamic_sources, count)))
+    model.generation_config.compile_config = settings
+    for name in ("_compiled_call", "_previous_max_cache_length"):
+        vars(model).pop(name, None)
 
 
 def ignore_unexpected_keys(model: Any, patterns: Iterable[str]) -> None:
