@@ -18,7 +18,7 @@ from quality import report_texts, windows_of
 import embpack
 from embpack.evaluation.divergence import Divergence
 from embpack.nn import QuantizedEmbedding, QuantizedLinear
-from embpack.sources.opening import open_model
+from embpack.sources.opening import open_model, origin_of
 from embpack.targets import open_exported
 from embpack.targets.qnn.interfaces import StepRunner
 from embpack.targets.qnn.runtime import cpu_session
@@ -43,7 +43,7 @@ print(-resident(sys.argv[1]) + resident(sys.argv[2]))
 @torch.no_grad()
 def quality(folder: Path, file: Path, tokens: int) -> None:
     packed, runner = open_model(folder, dtype=torch.float32), open_exported(file).runner
-    reference = packed.float_model(torch.float32)
+    reference = origin_of(packed.model).open(torch.float32)
     kls = []
     for name, text in report_texts().items():
         exported, native = Divergence(), Divergence()

@@ -26,7 +26,7 @@ from embpack.evaluation.divergence import Divergence, spearman
 from embpack.evaluation.pairs import Pair, read_pairs
 from embpack.targets.files import read_record
 from embpack.targets.onnx.runtime import open_session, run_session
-from embpack.tasks.causal import cache_names
+from embpack.tasks.cache import empty_cache
 
 LOADERS, PEERS = ROOT / "build" / "loaders", ROOT / "build" / "peers"
 
@@ -154,9 +154,7 @@ def language(folder: Path, tokens: int, rounds: int) -> None:
     tokenizer = AutoTokenizer.from_pretrained(folder)
     reference = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     sessions = {name: open_session(file) for name, file in files.items()}
-    config = reference.config
-    empty = torch.zeros(1, config.num_key_value_heads, 0, config.head_dim)
-    past = dict.fromkeys(cache_names("past_key_values", 2 * config.num_hidden_layers), empty)
+    past = empty_cache(reference, 1, 0)
     kls = {name: [] for name in files}
     for text in report_texts().values():
         ids = windows_of(text, tokenizer, tokens)[0][None, :tokens]

@@ -3,6 +3,7 @@
 While it is traced, each use of a table is one stand-in node. `Forms` then chooses its operators.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -108,8 +109,30 @@ class Forms:
             return tables.in_two_parts(table, x, rounding.wide_block(table.table), product)
         return product(x)
 
+    def _join_products(self, nodes: Nodes, stand_ins: list[StandIn]) -> None:
+        """Tables of one format that multiply one input, as q, k and v do, become one table."""
+        groups = defaultdict(list)
+        for node in (node for node in nodes.graph if node.domain == _DOMAIN):
+            one = stand_ins[node.attributes.get_int("index")]
+            rounding = self._rounding(one.use)
+            if node.op_type == "Product" and len(one.use.nodes) == 1 and not rounding.is_integer:
+                groups[node.inputs[0], one.table.format, rounding.is_wide].append((node, one))
+        for (x, fmt, is_wide), members in groups.items():
+            if len(members) > 1:
+                products, joined = zip(*members, strict=True)
+                table = PackedTable(torch.cat([one.table.data for one in joined]), fmt)
+                stored = StoredBlocks(nodes, f"table_{joined[0].index}", table, multiplied=True)
+                whole = self._product(stored, x, Rounding(is_wide=is_wide))
+                rows = [one.table.rows for one in joined]
+                parts = nodes.outputs(len(rows), "Split", whole, rows, axis=-1)
+                for product, part in zip(products, parts, strict=True):
+                    nodes.replace(product.outputs[0], part)
+                nodes.graph.remove(products, safe=True)
+
     def replace(self, nodes: Nodes, stand_ins: list[StandIn]) -> None:
         """Put operators in the place of every stand-in's nodes."""
+        if self.fast:
+            self._join_products(nodes, stand_ins)
         stored = [
             StoredBlocks(
                 nodes,
