@@ -112,6 +112,10 @@ class Target:
 
     # Before any work
 
+    def interface_refusal(self, job: ExportJob) -> str | None:
+        """Why the interface does not cover this model, unless the runtime supplies the rest."""
+        return job.interface.refusal()
+
     def refusal(self, job: ExportJob) -> str | None:
         """Why this model cannot go, whatever its tables' formats."""
         return None

@@ -33,6 +33,7 @@ from embpack.targets.files import (
     write_companion,
     written_files,
 )
+from embpack.targets.gguf import sizing
 from embpack.targets.registry import exporter_of, exporters, targets_taking
 from embpack.targets.tokenization import check_saved_tokenizer
 from embpack.tasks import pipeline_tags, task_of
@@ -123,7 +124,7 @@ def planned_job(
     if job.into is None and not issubclass(interface, target.carries):
         raise InputError(_not_carried(model, target, interface))
     job = replace(job, interface_class=interface, tokenizer=subject.export_tokenizer)
-    if refusal := job.interface.refusal() or target.refusal(job):
+    if refusal := target.interface_refusal(job) or target.refusal(job):
         raise InputError(refusal)
     return job
 
@@ -205,19 +206,17 @@ def overhead(model: nn.Module, target: str, *, tokenizer: Any = None) -> int | N
 def contents(
     model: nn.Module, target: str, *, tokenizer: Any = None, into: Path | None = None
 ) -> Contents | None:
-    """What the export will hold of a float model, if the target says."""
-    for exporter in exporters():
-        if exporter.name == target and type(exporter).contents is not Target.contents:
-            return exporter.contents(_sizing_job(model, exporter, tokenizer, into))
-    return None
+    """What the export will hold of a float model, if there is one and the target says."""
+    if target not in (each.name for each in exporters()):
+        return None
+    return (exporter := exporter_of(target)).contents(_sizing_job(model, exporter, tokenizer, into))
 
 
 def mix_bytes(
     model: nn.Module, mix: str, *, tokenizer: Any = None, into: Path | None = None
 ) -> int:
     """Of the file that llama-quantize would make of this model."""
-    gguf: Any = exporter_of("gguf")
-    return gguf.mix_bytes(_sizing_job(model, gguf, tokenizer, into), mix)
+    return sizing.mix_bytes(_sizing_job(model, exporter_of("gguf"), tokenizer, into), mix)
 
 
 def _module_job(model: nn.Module, inputs: Any, names: list[str] | None = None) -> ExportJob:

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 import transformers
-from tokenizers import processors
+from tokenizers import decoders, processors
 
 import embpack
 from embpack.cli import main
@@ -213,6 +213,24 @@ def test_a_reranker_gives_its_scores(tmp_path, tiny, tokenizers, family):
     )
     model.config.num_labels = 3
     assert "one score" in refusal_of(model, "gguf", tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_reranker_that_answers_yes_or_no(tmp_path, tiny, tokenizers, tied):
+    library = pytest.importorskip("sentence_transformers")
+    tiny("qwen3", tie_word_embeddings=tied).save_pretrained(tmp_path / "model")
+    (tokenizer := copy.deepcopy(tokenizers["bytes"])).pad_token = "<e>"
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}<e>{% endfor %}Relevant?"
+    tokenizer.chat_template, tokenizer.backend_tokenizer.decoder = turns, decoders.ByteLevel()
+    tokenizer.save_pretrained(tmp_path / "model")
+    modules = library.cross_encoder.modules
+    network = modules.Transformer(str(tmp_path / "model"), transformer_task="text-generation")
+    model = library.CrossEncoder(modules=[network, modules.LogitScore(40, 17)])
+    shipped = embpack.ship(model, tmp_path / "m.gguf", size="9bpw", fast=True)
+    assert all(check.status == "passed" for check in shipped.exported.checks)
+    expected = model.predict([("the dog", TEXT)], activation_fn=torch.nn.Identity())
+    found = open_exported(shipped.exported.path).runner.answer("the dog", TEXT)
+    assert float(found[0]) == pytest.approx(float(expected[0]), abs=0.1)
 
 
 @pytest.mark.parametrize(

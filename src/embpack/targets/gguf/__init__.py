@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from embpack.errors import InputError, MissingExtraError
 from embpack.formats.targets import Contents
-from embpack.integrations.sentence_transformers import is_sentence_transformer
+from embpack.integrations.sentence_transformers import is_cross_encoder, is_sentence_transformer
 from embpack.integrations.transformers.structure import outermost_models
 from embpack.nn import QuantizedModule, module_kind
 from embpack.nn.swap import packed_tables
@@ -44,10 +44,11 @@ from embpack.targets.gguf.runtime import (
     LlamaCppRunner,
     require_architecture,
 )
-from embpack.targets.gguf.sizing import contents_of, header_bytes, mix_bytes
+from embpack.targets.gguf.sizing import contents_of, header_bytes
 from embpack.targets.gguf.tables import Weight, stored_sample
 from embpack.targets.gguf.tokenizing import token_check
-from embpack.targets.gguf.whole import metadata, ranks, weights_of, write_whole
+from embpack.targets.gguf.whole import answer_ids, metadata, ranks, weights_of, write_whole
+from embpack.tasks import task_of
 from embpack.tasks.causal import Generation, centred
 from embpack.tasks.encoder import TextEncoding, Vectors
 from embpack.tasks.heads import Scores
@@ -100,6 +101,9 @@ def _scores_trial(job: ExportJob, file: LlamaCpp) -> Comparison:
     pairs = list(product([text[:room] for text in TRIAL_TEXTS], repeat=2))
 
     def expected(model: Any) -> list[Tensor]:
+        if is_cross_encoder(model):
+            runner = task_of(model).runner()
+            return [torch.cat([cast(Any, runner).answer(*pair).scores for pair in pairs])]
         network = outermost_models(model)[0]
         inputs = (job.tokenizer(*pair, return_tensors="pt")["input_ids"] for pair in pairs)
         return [torch.cat([network(input_ids=ids).logits for ids in inputs])]
@@ -132,6 +136,9 @@ class Gguf(Target):
     recorded = False  # the file holds its tokenizer, and says what it computes
     takes_examples = False
 
+    def interface_refusal(self, job: ExportJob) -> str | None:
+        return None if answer_ids(job) else job.interface.refusal()  # the file holds its template
+
     def refusal(self, job: ExportJob) -> str | None:
         try:
             if job.into is None:
@@ -149,9 +156,6 @@ class Gguf(Target):
 
     def contents(self, job: ExportJob) -> Contents:
         return contents_of(job)
-
-    def mix_bytes(self, job: ExportJob, mix: str) -> int:
-        return mix_bytes(job, mix)
 
     def write(self, job: ExportJob, path: Path) -> dict[str, Any]:
         if job.into is None:

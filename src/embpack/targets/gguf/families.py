@@ -311,6 +311,7 @@ class Family:
     norm_shift: float = 0.0  # what its norms add to their weights
     counts_from_padding: bool = False  # its first position is the padding id plus one
     ranks: Assumptions | None = None  # of a reranker's head, if llama.cpp has one
+    ranks_by_answer: bool = False  # it serves a language model that ranks by saying yes or no
 
     def keys(self, config: Any) -> Keys:
         keys = _rotary_keys(config)
@@ -350,7 +351,7 @@ FAMILIES = {
     "mistral": _LLAMA,
     "mixtral": replace(_LLAMA, fields=_MIXTURE),
     "qwen2": Family(architecture="qwen2", assumes={**_SILU, **_EVEN_HEADS}),
-    "qwen3": Family(architecture="qwen3", assumes={**_SILU, **_NO_BIAS}),
+    "qwen3": Family(architecture="qwen3", assumes={**_SILU, **_NO_BIAS}, ranks_by_answer=True),
     "qwen3_moe": Family(architecture="qwen3moe", assumes=_QWEN3_MOE, fields=_MIXTURE),
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": replace(_QWEN3_5, architecture="qwen35moe"),

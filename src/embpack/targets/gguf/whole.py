@@ -58,6 +58,31 @@ def ranks(job: ExportJob) -> bool:
     return issubclass(job.interface_class, Scores)
 
 
+def answer_ids(job: ExportJob) -> list[int] | None:
+    """The ids of yes and no, of a reranker that scores by how much likelier the first one is."""
+    model: Any = job.packed
+    steps = list(model)[1:] if ranks(job) and is_sentence_transformer(model) else []
+    if [type(step).__name__ for step in steps] != ["LogitScore"] or steps[0].false_token_id is None:
+        return None
+    return [steps[0].true_token_id, steps[0].false_token_id]
+
+
+def _answering_keys(job: ExportJob, templates: Any) -> Keys:
+    """llama-server puts a pair into the template named rerank, which is the model's own prompt."""
+    model: Any = job.packed
+    ids = model.preprocess([("{query}", "{document}")], prompt=default_prompt(model) or None)
+    prompt = job.tokenizer.decode(ids["input_ids"][0], clean_up_tokenization_spaces=False)
+    if "{query}" not in prompt or "{document}" not in prompt:
+        raise InputError("this reranker's chat template leaves out the query or the document")
+    others = (
+        [{"name": "default", "template": templates}] if isinstance(templates, str) else templates
+    )
+    return {
+        "chat_template": [*(others or ()), {"name": "rerank", "template": prompt}],
+        "classifier_output_labels": job.tokenizer.convert_ids_to_tokens(answer_ids(job)),
+    }
+
+
 def _family(job: ExportJob) -> Family:
     network = network_of(job)
     name, config = type(network).__name__, network.config.get_text_config()
@@ -66,10 +91,11 @@ def _family(job: ExportJob) -> Family:
     if (rotation := rotation_of(config)["rope_type"]) not in family.rotations:
         refuse_writing_whole(f"this {name} has {rotation} rotary scaling, which is not written")
     is_encoder = family.keys(config).get("causal_attention") is False
-    if (job.is_causal and is_encoder) or (ranks(job) and family.ranks is None):
+    has_head = ranks(job) and not (family.ranks_by_answer and answer_ids(job))
+    if (job.is_causal and is_encoder) or (has_head and family.ranks is None):
         raise InputError(f"llama.cpp's {family.architecture} does not have the head of a {name}")
     of_head = {"one score for a pair": lambda c: c.num_labels == 1, **(family.ranks or {})}
-    for assumption, holds in {**family.assumes, **(of_head if ranks(job) else {})}.items():
+    for assumption, holds in {**family.assumes, **(of_head if has_head else {})}.items():
         if not holds(config):
             raise InputError(
                 f"llama.cpp's {family.architecture} has {assumption}, and this {name} does not"
@@ -94,7 +120,7 @@ def _pooling(job: ExportJob, family: Family) -> str:
     if not is_sentence_transformer(model):
         return "RANK" if ranks(job) else "MEAN"
     steps = [type(step).__name__ for step in list(model)[1:]]
-    if ranks(job) and not steps:
+    if ranks(job) and (not steps or answer_ids(job)):
         return "RANK"
     usual = ["Pooling", *("Dense" for _ in _dense_layers(job, family))]
     if ranks(job) or steps not in (usual, [*usual, "Normalize"]):
@@ -153,7 +179,10 @@ def metadata(job: ExportJob) -> tuple[Family, Keys]:
     keys |= family.keys(config) | vocabulary_keys(job.tokenizer, network) | published_keys(job)
     if network.config.model_type == "gemma3":  # with an image encoder, it ignores this setting
         keys["final_logit_softcapping"] = None
-    keys |= pair_keys(job.tokenizer, config) if ranks(job) else {}
+    if answer_ids(job):
+        keys |= _answering_keys(job, keys["chat_template"])
+    elif ranks(job):
+        keys |= pair_keys(job.tokenizer, config)
     return family, {key: value for key, value in keys.items() if value is not None}
 
 
@@ -199,6 +228,10 @@ def weights_of(job: ExportJob) -> dict[str, Weight]:
             )
         if ranks(job) or not name.startswith("cls."):
             weights[name] = weight
+    if answers := answer_ids(job):  # of the whole head, it reads these two rows
+        head = weights.pop(HEAD)
+        rows = torch.cat([head.values(torch.tensor([index])) for index in answers])
+        weights["cls.output.weight"] = Weight(head.name, (nn.Identity(),), (rows,))
     if HEAD in weights and are_tied(weights[HEAD], weights[TABLE]):
         del weights[HEAD]
     for name, step in _dense_layers(job, family).items():

@@ -6,7 +6,9 @@ OpenMP than PyTorch's. It imports nothing of embpack's, so that it starts at onc
 
 import ctypes
 import json
+import math
 import os
+import struct
 import sys
 from ctypes import POINTER, c_bool, c_char_p, c_int8, c_int32, c_size_t, c_uint32, c_void_p
 from pathlib import Path
@@ -84,10 +86,10 @@ class _Worker:
     def _ranks(self) -> bool:
         return self._call("llama_pooling_type", c_int32, self._context) == _RANK_POOLING
 
-    def tokenize(self, text: str, special: bool = True) -> list[int]:
+    def tokenize(self, text: str, framed: bool = True, special: bool = True) -> list[int]:
         data = text.encode()
         ids = (c_int32 * (3 * len(data) + 8))()
-        given = self._vocabulary, c_char_p(data), len(data), ids, len(ids), special, special
+        given = self._vocabulary, c_char_p(data), len(data), ids, len(ids), framed, special
         return ids[: self._call("llama_tokenize", c_int32, *given)]
 
     def _decode(self, ids: list[int], *, afresh: bool) -> None:
@@ -103,22 +105,30 @@ class _Worker:
         rows = (self._pointer("llama_get_logits_ith", self._context, i) for i in range(len(ids)))
         return b"".join(ctypes.string_at(row, 4 * self._rows) for row in rows)
 
-    def vector(self, ids: list[int]) -> bytes:
+    def vector(self, ids: list[int], scores: int = 1) -> bytes:
         self._call("llama_set_embeddings", None, self._context, True)
         self._decode(ids, afresh=True)
-        width = 1 if self._ranks() else self._call("llama_model_n_embd", c_int32, self._model)
+        width = scores if self._ranks() else self._call("llama_model_n_embd", c_int32, self._model)
         return ctypes.string_at(
             self._pointer("llama_get_embeddings_seq", self._context, 0), 4 * width
         )
 
     def score(self, query: str, document: str) -> bytes:
-        """Of the two joined as llama-server joins them, and cut to the context."""
+        """Of the two joined as llama-server joins them, and cut to the context.
+
+        With a template, the server gives the probability of a yes. This is its logit.
+        """
+        if template := self._call("llama_model_chat_template", c_char_p, self._model, b"rerank"):
+            text = template.decode().replace("{query}", query).replace("{document}", document)
+            ids, half = self.tokenize(text, framed=False), self._tokens // 2
+            yes, no = struct.unpack("2f", self.vector(ids[:half] + ids[half:][-half:], scores=2))
+            return struct.pack("f", math.log(max(yes, 1e-45) / max(no, 1e-45)))
         start, end, between = (
             [self._call(f"llama_vocab_{name}", c_int32, self._vocabulary)]
             * self._call(f"llama_vocab_get_add_{name}", c_bool, self._vocabulary)
             for name in ("bos", "eos", "sep")
         )
-        first, second = (self.tokenize(text, special=False) for text in (query, document))
+        first, second = (self.tokenize(text, False, False) for text in (query, document))
         return self.vector((start + first + end + between + second)[: self._tokens - 1] + end)
 
 
