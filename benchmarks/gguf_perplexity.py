@@ -2,10 +2,10 @@
 
     python benchmarks/gguf_perplexity.py [--model NAME] [--size 940MB] [--types IQ4_XS] [-- --fast]
 
-KL and perplexity are `llama-perplexity`'s, on 512-token chunks that are taken in turn from the five
-texts. `llama-imatrix` gets 11,776 tokens of the other halves of those texts. Each program's time is
-printed as it ends, and `llama-bench` takes the files in turns. What is in the work folder is not
-made again.
+KL and perplexity are `llama-perplexity`'s, on the second halves of chunks that are taken in turn
+from the five texts. `llama-imatrix` gets 11,776 tokens of the other halves of those texts. Each
+program's time is printed as it ends, and `llama-bench` takes the files in turns. What is in the
+work folder is not made again.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from typing import Any
 import torch
 import usage
 from quality import ROOT, WINDOW, report_texts
+from quality_plot import plot
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import embpack
@@ -31,6 +32,11 @@ FIGURES = {
     "perplexity / float's": r"Mean PPL\(Q\)/PPL\(base\) +: +(\S+)",
     "same top token": r"Same top p: (\S+)",
 }
+SERIES = (
+    ("fitted", "embpack", "#1f5fbf", "o-"),
+    ("fast", "embpack --fast", "#7fa8e6", "s"),
+    ("llama-quantize", "llama-quantize, with an importance matrix", "#d95f02", "D-"),
+)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -39,6 +45,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--size", nargs="*", default=["92MB"], help="embpack's")
     parser.add_argument("--types", nargs="*", default=["Q4_K_M"], help="llama-quantize's")
     parser.add_argument("--chunks", type=int, default=12)
+    parser.add_argument("--context", type=int, default=WINDOW, help="a chunk's tokens")
+    parser.add_argument("--plot", type=Path, help="of every file in the work folder with a KL")
     parser.add_argument("--rounds", type=int, default=5, help="of llama-bench")
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "gguf")
     parser.add_argument("flags", nargs="*", help="for embpack quantize, after --")
@@ -56,14 +64,14 @@ def llama_cpp(program: str, *flags: object) -> subprocess.CompletedProcess[str]:
     return result
 
 
-def mixed(texts: dict[str, str], tokenizer: Any, chunks: int, path: Path) -> Path:
+def mixed(texts: dict[str, str], tokenizer: Any, chunks: int, size: int, path: Path) -> Path:
     """One chunk more than asked for, since llama.cpp may cut the joined text a little shorter."""
     ids = [tokenizer.encode(text, verbose=False) for text in texts.values()]
     rounds, pieces = -(-(chunks + 1) // len(ids)), []
     for index in range(chunks + 1):
         own = ids[index % len(ids)]
-        start = (len(own) - WINDOW) * (index // len(ids)) // rounds
-        pieces.append(tokenizer.decode(own[start : start + WINDOW]).replace("\ufffd", ""))
+        start = (len(own) - size) * (index // len(ids)) // rounds
+        pieces.append(tokenizer.decode(own[start : start + size]).replace("\ufffd", ""))
     path.write_text("".join(pieces), "utf-8")
     return path
 
@@ -82,19 +90,10 @@ def write_files(arguments: argparse.Namespace, tokenizer: Any) -> list[Path]:
     if not floats.exists():
         model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float16)
         embpack.export(model, None, floats, tokenizer=tokenizer, check=False)
-    text = mixed(report_texts(tuning=True), tokenizer, IMPORTANCE_CHUNKS, work / "tune.txt")
+    text = mixed(report_texts(tuning=True), tokenizer, IMPORTANCE_CHUNKS, WINDOW, work / "tune.txt")
     flags = "-c", WINDOW, "-b", WINDOW, "--chunks", IMPORTANCE_CHUNKS, "-t", threads, "--no-ppl"
-    make(
-        importance,
-        find_program("llama-imatrix"),
-        "-m",
-        floats,
-        "-f",
-        text,
-        *flags,
-        "-o",
-        importance,
-    )
+    command = find_program("llama-imatrix"), "-m", floats, "-f", text, *flags, "-o", importance
+    make(importance, *command)
     quantize = find_program("llama-quantize"), "--imatrix", importance, floats
     for kind in arguments.types:
         files.append(make(path := work / f"{kind}.gguf", *quantize, path, kind, threads))
@@ -106,13 +105,32 @@ def write_files(arguments: argparse.Namespace, tokenizer: Any) -> list[Path]:
 
 
 def quality(arguments: argparse.Namespace, text: Path, floats: Path, path: Path) -> dict[str, str]:
-    base = arguments.work / f"{arguments.chunks}.logits"
-    flags = "-c", 512, "-b", 512, "--chunks", arguments.chunks, "-t", torch.get_num_threads()
-    flags += ("--flash-attn", "off", "--no-warmup", "--kl-divergence-base", base)
+    """llama-perplexity's report stays beside the file, under the text's name."""
+    base, report = text.with_suffix(".logits"), path.with_suffix(f".{text.stem}")
+    flags = "-c", arguments.context, "-b", WINDOW, "--chunks", arguments.chunks, "--no-warmup"
+    flags += ("-t", torch.get_num_threads(), "--flash-attn", "off", "--kl-divergence-base", base)
     if not base.exists():
         llama_cpp("llama-perplexity", "-m", floats, "-f", text, *flags)
-    output = llama_cpp("llama-perplexity", "-m", path, *flags, "--kl-divergence").stdout
-    return {name: re.findall(pattern, output)[0] for name, pattern in FIGURES.items()}
+    if not report.exists():
+        report.write_text(
+            llama_cpp("llama-perplexity", "-m", path, *flags, "--kl-divergence").stdout
+        )
+    return {name: re.findall(pattern, report.read_text())[0] for name, pattern in FIGURES.items()}
+
+
+def draw(arguments: argparse.Namespace, text: Path, floats: Path) -> None:
+    points = {}
+    for path in (each.with_suffix(".gguf") for each in arguments.work.glob(f"*.{text.stem}")):
+        ours = "fast" if "--fast" in path.name else "fitted"
+        maker = ours if path.name.startswith("embpack") else "llama-quantize"
+        kl = float(quality(arguments, text, floats, path)["KL"].split()[0])
+        label = "" if maker == ours else path.stem
+        points[f"{maker} {path.name}"] = {
+            "MB": path.stat().st_size / 1e6,
+            "mean": kl,
+            "label": label,
+        }
+    plot({arguments.model: points}, arguments.plot, SERIES, x="MB", x_label="MB of the GGUF file")
 
 
 def decoding_speed(path: Path, tokens: int = 64) -> float:
@@ -125,10 +143,13 @@ def main() -> None:
     arguments.work.mkdir(parents=True, exist_ok=True)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     floats, *files = write_files(arguments, tokenizer)
-    text = mixed(report_texts(), tokenizer, arguments.chunks, arguments.work / "report.txt")
+    text = arguments.work / f"{arguments.chunks}x{arguments.context}.txt"
+    mixed(report_texts(), tokenizer, arguments.chunks, arguments.context, text)
     for path in files if arguments.chunks else ():
         figures = quality(arguments, text, floats, path)
         print(f"{path.name}: {path.stat().st_size / 1e6:.1f} MB, {figures}", flush=True)
+    if arguments.plot:
+        draw(arguments, text, floats)
     rounds = [list(map(decoding_speed, files)) for _ in range(arguments.rounds)]
     for path, speeds in zip(files, zip(*rounds, strict=True), strict=False):
         print(f"{path.name}: {statistics.median(speeds):.2f} tokens a second, of {speeds}")

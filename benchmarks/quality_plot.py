@@ -1,4 +1,4 @@
-"""Draws size against KL from the figures that quality.py or whole_models.py stored."""
+"""Draws size against KL from the figures that a benchmark stored."""
 
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,9 @@ def plot(
             points = sorted((m[x], m["mean"]) for n, m in methods.items() if n.startswith(prefix))
             if points:
                 axes.plot(*zip(*points, strict=True), marker, color=colour, label=label)
+        for point in (each for each in methods.values() if each.get("label")):
+            place = point[x], point["mean"]
+            axes.annotate(point["label"], place, (6, 4), textcoords="offset points", fontsize=8)
         axes.set(title=model.split("/")[-1], xlabel=x_label, yscale="log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.25)

@@ -48,6 +48,18 @@ def test_a_bag_counts_its_ids():
     assert found.importance.tolist() == [0, 0.75, 0, 0, 0.25]
 
 
+def test_few_tokens_do_not_make_a_wide_table_look_cheap():
+    """Its cost is the sum of the pivots, and most of a Hessian of low rank's are near 0."""
+    model = nn.Sequential(nn.Embedding(300, 256), nn.Linear(256, 300))
+    costs = []
+    for tokens in (128, 8192):
+        calls = torch.randint(300, (tokens // 64, 1, 64)).unbind()
+        request, task = make_request({"size": "auto", "calibration": calls}), task_of(model)
+        fisher = measure(task, plan(task, request)).weights["0"].fisher
+        costs.append(float(fisher.pivots.sum() / fisher.diagonal.sum()))
+    assert costs[0] > costs[1]
+
+
 def test_a_failing_batch_leaves_no_hooks():
     model = Tied()
     with pytest.raises(IndexError):

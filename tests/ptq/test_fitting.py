@@ -60,6 +60,14 @@ def test_each_stage_of_the_fit_helps_on_new_text(data_dir, monkeypatch):
     assert whole < divergence() < 0.65 * plain
 
 
+def test_only_a_channel_that_stands_out_gets_a_scale():
+    energy = torch.rand(64) + 0.5
+    energy[7] = 1e4
+    scales = awq.balancing_scales(energy, torch.ones(64))
+    assert scales[7] > 6
+    assert (scales[energy < 2] - 1).abs().max() < 0.04
+
+
 def test_skipping_one_consumer_turns_its_fold_off(make_lm, ids, sqnr):
     model = make_lm()
     fitted = quantized(model, "w8", [ids], overrides={"*.k_proj": None, "*.up_proj": None})

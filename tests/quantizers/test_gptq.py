@@ -4,6 +4,7 @@ import torch
 from embpack.formats import GRIDS
 from embpack.quantizers import Settings, Statistics, fit
 from embpack.quantizers.hessian import Hessian
+from embpack.quantizers.yaqa import trusted
 from embpack.targets import formats_of
 
 
@@ -65,6 +66,17 @@ def test_feedback_across_rows_lowers_the_cost_that_both_sides_give(settings):
         errors = gradients.double() @ (table.dequantize() - weight).double()
         costs.append((errors @ hessian * errors).sum())
     assert costs[0] < 0.5 * costs[1]
+
+
+@pytest.mark.parametrize("shared", [0, 1])
+def test_rows_feed_back_only_what_both_halves_of_the_tokens_show(shared):
+    gradients = shared * torch.randn(400, 10) @ torch.randn(10, 128) + torch.randn(400, 128)
+    gram, half = (each.T @ each for each in (gradients, gradients[:200]))
+    found = trusted(gram[None], half)
+    if shared:
+        torch.testing.assert_close(found[0], gram.lerp(gram.diag().diag(), 0.2))
+    else:
+        assert found is None
 
 
 def test_a_target_can_forbid_negative_scales():
