@@ -20,7 +20,7 @@ from embpack.kernels.rounding import Candidates, Ldl, Levels
 _LEAST_RANGE = {1: 0.3, 2: 0.5, 3: 0.7, 4: 0.85, 5: 0.92, 6: 0.96, 8: 0.99}
 _WIDE_GROUP = 128
 _CANDIDATES, _WIDE_CANDIDATES, _OFFSET_CANDIDATES = 16, 8, 32
-_CODEBOOK_SHARES = (1.08, 0.92, 1.0, 1.17, 1.27)
+_CODEBOOK_SHARES = (1.17, 0.92, 1.0, 1.08, 1.27)  # the first leaves a block's peak some headroom
 _CODEBOOK_COVER = 0.85  # of a group's peak, which the largest magnitude must reach
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, however many are taken
 

@@ -127,9 +127,10 @@ def judge(
 
     `twin` runs in PyTorch what was traced, which tells another function from rounding.
     """
-    what = f"{trial.what} in {runtime}"
+    what, random_state = f"{trial.what} in {runtime}", torch.get_rng_state()
     try:
         own = trial.expected(packed)
+        is_repeatable = torch.equal(random_state, torch.get_rng_state())
     except Exception as error:  # any model's code
         cause = f"the model's own call refuses the trial's inputs ({first_line(error)})"
         return Check(what, "not compared", "not run", cause)
@@ -139,7 +140,8 @@ def judge(
         return Check(what, RUNTIME_ERROR, "failed", first_line(error))
     if not -math.inf < least_agreement(own, found) < SAME_FUNCTION_DB:
         return compared(what, own, found, least_db)
-    exact = trial.expected(_unrounded(packed))  # again even with no recipe: it may draw at random
+    unrounded = _unrounded(packed)
+    exact = own if is_repeatable and unrounded is packed else trial.expected(unrounded)
     expected = reference(trial) if reference else own
     # One rerouted token would set the limit of a short output, so there the first output sets it.
     measured = slice(1 if (is_routed := has_experts(packed)) else None)
