@@ -1,8 +1,10 @@
-"""Sizes: as users name them, and in words."""
+"""Sizes: as users name them, in words, and of the memory that is free."""
 
 import re
 from dataclasses import dataclass
 from fractions import Fraction
+
+import psutil
 
 from embpack.errors import InputError, InputTypeError, option
 
@@ -13,6 +15,10 @@ def format_bytes(count: int) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count} B"
+
+
+def host_memory() -> int:
+    return psutil.virtual_memory().available + psutil.swap_memory().free
 
 
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}

@@ -7,11 +7,12 @@ import pytest
 import torch
 import transformers as hf
 from huggingface_hub import constants
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 
 import embpack
 from embpack.sources import hub
-from embpack.sources.opening import source_of
+from embpack.sources.opening import open_model, source_of
 
 BODY = {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1}
 BODY |= {"num_attention_heads": 2}
@@ -165,3 +166,25 @@ def test_a_folder_names_no_path_and_still_finds_its_source(tmp_path, monkeypatch
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", tmp_path / "another user's")
     with pytest.raises(FileNotFoundError, match=r"local:\w+/float.*reference="):
         embpack.evaluate(again, tokenizer=source)
+
+
+def test_gpt_oss_opens_as_it_is_published(tmp_path, monkeypatch):
+    """Its experts are 4-bit floats, two to a byte, with a power of two for each 32."""
+    sizes = BODY | {"intermediate_size": 32, "num_key_value_heads": 1, "num_local_experts": 4}
+    model = hf.GptOssForCausalLM(hf.GptOssConfig(**sizes)).bfloat16()
+    state = model.state_dict()
+    for name in [name for name in state if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, _, rows = state.pop(name).shape
+        state[f"{name}_blocks"] = torch.full((experts, rows, 1, 16), 0xD3, dtype=torch.uint8)
+        state[f"{name}_scales"] = torch.full((experts, rows, 1), 125, dtype=torch.uint8)
+    model.config.update({"quantization_config": {"quant_method": "mxfp4"}, "dtype": "bfloat16"})
+    model.config.architectures = ["GptOssForCausalLM"]
+    model.config.save_pretrained(tmp_path)
+    save_file(state, tmp_path / "model.safetensors")
+    (stored := open_model(tmp_path)).refuse_other_method()
+    decoded = stored.model.model.layers[0].mlp.experts.down_proj
+    assert decoded[0, :, 0].tolist() == [1.5 / 4, -3 / 4] * 16
+    assert source_of(quantized(stored.model)) == str(tmp_path)
+    monkeypatch.setattr("embpack.sources.hub.host_memory", lambda: 1000)
+    with pytest.raises(ValueError, match=r"decoded to floats first, which needs \d+\.\d kB"):
+        hub.load_model(str(tmp_path))

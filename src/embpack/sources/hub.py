@@ -15,9 +15,11 @@ from safetensors import SafetensorError
 from embpack.errors import HubError, InputError, MissingFileError, first_line, refusing
 from embpack.integrations.sentence_transformers import load_pipeline, owners_of_tables
 from embpack.integrations.transformers.provenance import record_revision
+from embpack.sizes import format_bytes, host_memory
 from embpack.storage import read_header, settle
 from embpack.storage.header import describe_file
 
+DECODED_METHOD = "mxfp4"  # gpt-oss is published in this form alone, so it counts as its float model
 _TOKENIZER_FILES = (
     "tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt",
     "tokenizer.model", "spiece.model", "sentencepiece.bpe.model",
@@ -184,12 +186,25 @@ def float_skeleton(name: str) -> Any:
     if find_file(name, "config.json") is None and find_file(name, "modules.json") is not None:
         return None
     config = load_config(name)
-    if hasattr(config, "quantization_config"):
-        return None
+    return None if hasattr(config, "quantization_config") else _skeleton(config)
+
+
+def _skeleton(config: Any) -> Any:
     saved = model_class(config)
     with torch.device("meta"):
         model = saved.from_config(config) if hasattr(saved, "from_config") else saved(config)
     return model.to(config.dtype or torch.float32)
+
+
+def _decode_on_loading(name: str, config: Any, dtype: torch.dtype | None) -> None:
+    """The floats cannot stay mapped from the file, so they must all fit in memory."""
+    config.quantization_config["dequantize"] = True
+    needed = _skeleton(config).num_parameters() * (dtype or torch.bfloat16).itemsize
+    if needed > (free := host_memory()):
+        raise InputError(
+            f"{name} is decoded to floats first, which needs {format_bytes(needed)} of memory, "
+            f"and {format_bytes(free)} is free"
+        )
 
 
 def _stamps(name: str) -> list[tuple[int, int]]:
@@ -220,6 +235,8 @@ def load_model(name: str, dtype: torch.dtype | None = None, *, revision: str | N
     import_module("embpack.integrations.transformers.quantizer")  # registers the method
     with reading_weights_of(name):
         config = load_config(name, revision=revision)
+        if quantization_method(name, revision) == DECODED_METHOD:
+            _decode_on_loading(name, config, dtype)
         model, loading = model_class(config).from_pretrained(
             name,
             config=config,

@@ -99,7 +99,8 @@ class StoredModel:
     def refuse_other_method(self) -> None:
         """Before the model is loaded, for which that method's package would be asked for."""
         if not llama2c.is_checkpoint(self.name):
-            if (method := hub.quantization_method(self.name, self.revision)) in (None, "embpack"):
+            method = hub.quantization_method(self.name, self.revision)
+            if method in (None, "embpack", hub.DECODED_METHOD):
                 return
             raise InputError(
                 f"This model is already quantized: start from its float one ({self.name} was "

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any, TypeVar
 
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from embpack.errors import InputError, option
 from embpack.integrations.transformers.structure import stop_rescaling
 from embpack.nn import module_kind
+from embpack.sizes import host_memory
 from embpack.tasks.calls import Call, Forward, entrances
 from embpack.torch_internals import has_native_bfloat16, own_parameters, tree_map_only
 
@@ -231,7 +231,7 @@ def free_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0]
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
-    return psutil.virtual_memory().available + psutil.swap_memory().free
+    return host_memory()
 
 
 @contextmanager
