@@ -1,4 +1,4 @@
-"""Compiles every Triton launch to an H100's machine code, with no GPU, and prints its name."""
+"""Compiles every Triton launch to an H100's or an MI300's machine code, with no GPU, and prints its name."""
 
 import torch
 import triton
@@ -11,21 +11,25 @@ from embpack.kernels import triton as backend
 
 
 class NoDevice:
+    target = GPUTarget("cuda", 90, 32)
+
     def get_current_device(self):
-        return 0
+        return self.target.arch
 
     def get_current_stream(self, device):
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return self.target
 
 
 def compile_only(program, grid):
     def launch(*arguments, **options):
         code = program.warmup(*arguments, grid=grid, **options).asm
-        if code["cubin"]:
+        if code.get("cubin"):
             print(program.__name__ + ":tensor-cores" * ("mma" in code["ptx"]))
+        elif code["hsaco"]:
+            print(program.__name__ + ":matrix-cores" * ("mfma" in code["amdgcn"]))
 
     return launch
 
@@ -42,3 +46,5 @@ trellis.bag(ids, ids[:1], mode="sum", per_sample_weights=torch.ones(2))
 embpack.TableCollection({"a": packed}, mode="max").bag(ids, ids)
 packed.linear(weight[:1].bfloat16())
 trellis.linear(weight[:9].bfloat16())
+NoDevice.target = GPUTarget("hip", "gfx942", 64)
+packed.linear(weight[:9])

@@ -220,4 +220,4 @@ def test_the_programs_compile_for_a_real_gpu():
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     printed = subprocess.check_output([sys.executable, script], env=environment, text=True)
     names = {"lookup", "bag", "many_bags", "prepare", "multiply", "multiply:tensor-cores"}
-    assert set(printed.split()) == names
+    assert set(printed.split()) == {*names, "multiply:matrix-cores"}

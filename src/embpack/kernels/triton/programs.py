@@ -13,6 +13,8 @@ from embpack.kernels.triton.decoding import columns_of, decode, locate, project,
 
 HALF_LIMIT = tl.constexpr(reference.HALF_LIMIT)
 VALUE_REACH, SUM_REACH = tl.constexpr(reference.VALUE_REACH), tl.constexpr(reference.SUM_REACH)
+# Both NVIDIA's and AMD's GPUs have the first. The interpreter does not know it.
+PRECISION = tl.constexpr("ieee" if triton.knobs.runtime.interpret else "bf16x6")
 _COUNTS = ["rows", "count", "padding", "mapped", "bags", "offset_count"]
 
 
@@ -287,7 +289,7 @@ def _many_tokens(
     layout: tl.constexpr,
     tile: tl.constexpr,
 ) -> tl.tensor:
-    """On tensor cores, in the tokens' type. float32 takes three products, to keep its precision."""
+    """On tensor cores, in the tokens' type. float32 takes six products, to keep its precision."""
     sums = tl.zeros((tile.rows, tile.tokens), tl.float32)
     if tile.rows_last:
         sums = tl.zeros((tile.tokens, tile.rows), tl.float32)
@@ -299,9 +301,9 @@ def _many_tokens(
         values = decode(rows, facts, first, tile.octets, layout).to(inputs.dtype)
         values = tl.reshape(values, (tile.rows, tile.octets * 8))
         if tile.rows_last:
-            sums = tl.dot(tl.trans(inputs), tl.trans(values), sums, input_precision="tf32x3")
+            sums = tl.dot(tl.trans(inputs), tl.trans(values), sums, input_precision=PRECISION)
         else:
-            sums = tl.dot(values, inputs, sums, input_precision="tf32x3")
+            sums = tl.dot(values, inputs, sums, input_precision=PRECISION)
     if tile.rows_last:
         sums = tl.trans(sums)
     return sums
