@@ -88,7 +88,7 @@ def int4_product(codes: Tensor, group: int, terms: Tensor) -> Callable[[Tensor],
 def compile_with_inductor(module: Any, inputs: list[Any], **options: Any) -> Callable[..., Any]:
     from torch._inductor import compile
 
-    return compile(module, inputs, options=options)  # type: ignore[return-value]
+    return compile(module, inputs, options=options)
 
 
 def uncompiled(thing: Any) -> Any:

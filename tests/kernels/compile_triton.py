@@ -1,4 +1,4 @@
-"""Compiles every Triton launch to an H100's or an MI300's machine code, with no GPU, and prints its name."""
+"""Compiles every Triton launch for an H100 or an MI300, with no GPU, and prints its name."""
 
 import torch
 import triton

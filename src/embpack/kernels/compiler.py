@@ -97,7 +97,8 @@ def _join_linears(graph: Graph, unpack: bool) -> None:
     """A head's bias must be added before its best rows are chosen, so such a head stays."""
     groups: dict[Any, list[Node]] = defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=_OPS.linear.default):
-        data, spec, x, bias, role = (*node.args, "")[:5]
+        data, spec, x, bias, *named = node.args
+        role = named[0] if named else ""
         is_late = bias is not None and role == "head"
         if _is_plain(node) and data.op == "placeholder" and not is_late:
             unpacks = unpack and getattr(format_from_spec(spec), "codes", None) == "trellis"
