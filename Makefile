@@ -47,7 +47,7 @@ gate-recipe: .venv/.dev
 .PHONY: loaders loaders-quick
 LOADERS := build/loaders
 LOADERS_PIP := $(LOADERS)/python/bin/pip install --quiet --no-compile
-loaders: .venv/.dev $(LOADERS)/.optimum $(LOADERS)/.node \
+loaders: .venv/.dev $(LOADERS)/.optimum $(LOADERS)/.node $(LOADERS)/lavapipe \
 		$(addprefix $(LOADERS)/onnxruntime-,1.20 1.22 1.23 1.26 1.27)
 	$(BIN)/pytest --quiet tests/loaders/stock.py
 
@@ -67,6 +67,9 @@ $(LOADERS)/.optimum: tests/loaders/requirements.txt $(LOADERS)/.genai
 
 $(LOADERS)/onnxruntime-%: | $(LOADERS)/.genai
 	$(LOADERS_PIP) --no-deps --target $@ onnxruntime==$*.0
+
+$(LOADERS)/lavapipe:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ -c conda-forge mesa-lavapipe
 
 # The scripts would only fetch CUDA's libraries.
 $(LOADERS)/.node: tests/loaders/package.json

@@ -2,6 +2,7 @@
 //   node in_javascript.js CHROMIUM
 import { createInterface } from "node:readline";
 import * as transformers from "@huggingface/transformers";
+import * as ort from "onnxruntime-node";
 import { chromium } from "playwright-core";
 import { answer } from "./answer.js";
 
@@ -39,6 +40,13 @@ async function withPlacements({ url }, work) {
 
 const loaders = {
   node: (request) => answer(transformers, { ...request, model: request.folder }),
+
+  // Node's WebGPU runs on Mesa's software adapter, which has shader-f16 where Chromium's has not.
+  async node_webgpu(request) {
+    const session = await ort.InferenceSession.create(request.needs_f16, { executionProviders: ["webgpu"] });
+    await session.run({ x: new ort.Tensor("float16", new Uint16Array(4)) });
+    return answer(transformers, { ...request, model: request.folder }, { device: "webgpu" });
+  },
 
   chromium: async (request) => answerIn(await open(request.url), request),
 

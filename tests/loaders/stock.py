@@ -36,6 +36,7 @@ from embpack.tasks.encoder import encoder_of
 
 HERE = Path(__file__).parent
 LOADERS = HERE.parents[1] / "build" / "loaders"
+LAVAPIPE = LOADERS / "lavapipe" / "share" / "vulkan" / "icd.d"
 TEXTS = ["The bridge is closed.", "Straße 12 führt nach Köln, and then a good way further north."]
 SOUND = (torch.arange(8000) * 0.2).sin().tolist()
 BERT, SMOL = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -69,6 +70,7 @@ CASES = {
 }
 PIPELINES = ["sentence", "dense", "sparse", "reranker"]
 FEW_TOKENS = ["few-tokens", "few-tokens-portable"]  # a whole head takes long on a software GPU
+HYBRIDS = ["lfm2", "granitemoehybrid", "qwen3_5"]
 TASKS = [case for case in CASES if case not in [*PIPELINES, "portable", *FEW_TOKENS]]
 
 
@@ -174,7 +176,8 @@ def ask():
             path = str(LOADERS / f"onnxruntime-{release}") if release else ""
             assert not path or Path(path).is_dir()
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}, **pipes)
+            own = {"PYTHONPATH": path, "VK_ADD_DRIVER_FILES": str(LAVAPIPE)}
+            process = subprocess.Popen(command, env=os.environ | own, **pipes)
             stack.callback(process.communicate)
             return process
 
@@ -259,6 +262,14 @@ def test_the_layers_run_on_webgpu(exported, ask, case):
     assert_on_webgpu(log, Path(request["folder"]).glob("onnx/*.onnx"))
 
 
+@pytest.mark.parametrize("case", ["sentence", "llama"])
+def test_webgpu_with_shader_f16_gives_the_same(exported, ask, tmp_path, case):
+    header = '<ir_version: 10, opset_import: ["": 21]> g (float16[4] x) => (float16[4] y)'
+    onnx.save(onnx.parser.parse_model(header + "{ y = Add(x, x) }"), probe := tmp_path / "f16.onnx")
+    found = ask("node_webgpu", exported(case)[2] | {"needs_f16": str(probe)})
+    assert_results(*exported(case), found)
+
+
 def run_on_webgpu(ask, site, file, feeds):
     """Each output, flat."""
     feeds = {
@@ -324,19 +335,30 @@ def test_each_form_of_a_table_runs_on_webgpu(ask, site, bits, grid, width, group
         assert agreement_db(wanted.flatten(), values) > 30, name
 
 
-@pytest.mark.parametrize("name", ["lfm2", "granitemoehybrid", "qwen3_5"])
-def test_the_loaders_carry_a_hybrid_s_state(site, ask, name):
-    model, tokenizer = (
-        zoo.transformers_model(name),
-        transformers.AutoTokenizer.from_pretrained(SMOL),
-    )
+def exported_hybrid(name, site, tokenizer):
+    model, folder = zoo.transformers_model(name), f"{name}-{len(tokenizer)}"
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model = pack(model, is_encoder=False)
-    result = run_export(model, None, site[0] / name, target="onnx", tokenizer=tokenizer)
-    request = {"folder": str(result.path), "model": name, "task": result.task, "texts": TEXTS}
-    request |= {"lines": result.loading_lines, "output": "ids"}
+    result = run_export(model, None, site[0] / folder, target="onnx", tokenizer=tokenizer)
+    request = {"folder": str(result.path), "model": folder, "task": result.task, "texts": TEXTS}
+    request |= {"lines": result.loading_lines, "output": "ids", "url": site[1]}
+    return model, tokenizer, request
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_the_loaders_carry_a_hybrid_s_state(site, ask, name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    model, tokenizer, request = exported_hybrid(name, site, tokenizer)
     for loader in ("node", "genai"):
         assert_generated(model, tokenizer, request, ask(loader, request))
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrid_carries_its_state_on_webgpu(site, ask, name):
+    model, tokenizer, request = exported_hybrid(name, site, zoo.tokenizer())
+    found, log = ask("webgpu", request)
+    assert_generated(model, tokenizer, request, found)
+    assert_on_webgpu(log, Path(request["folder"]).glob("onnx/*.onnx"))
 
 
 @pytest.mark.parametrize("case", PIPELINES)
