@@ -119,6 +119,8 @@ def require_translatable(tracer: RangeTracer) -> None:
         if node.target in (aten.linear.default, aten.addmm.default):
             weight = next((n.target for n in node.all_input_nodes if n.op == "get_attr"), node)
             name = str(weight).removeprefix("inner.model.")
+            if any(other.target is STATIC for other in tracer.graph.nodes):
+                remedy = "the recipe's report says why it was skipped"
             raise InputError(f"qnn needs integer weights, and {name} is float: {remedy}")
         narrow = node.target is STATIC and node.args[3:] != (0, MOST_CODE)
         if narrow or node.target in (PER_CHANNEL, PER_TOKEN):
