@@ -85,6 +85,8 @@ class _Job(Listener):
     def skip(self, task: str, share: float) -> None:
         if self._reach(task):
             self._share = share
+        if not self._done:  # the time spent on catching up says nothing of the pace
+            self._start = time.monotonic()
 
     def advance(self, task: str, done: int, total: int) -> None:
         if not self._reach(task):
@@ -132,7 +134,7 @@ def job(tasks: Sequence[tuple[str, float]]) -> AbstractContextManager[None]:
 
 
 def skip(task: str, done: int, total: int) -> None:
-    """So many of a task's steps were done by an earlier run."""
+    """So many of a task's steps were done before now, perhaps by an earlier run."""
     if isinstance(listener := _LISTENER.get(), _Job):
         listener.skip(task, done / total)
 

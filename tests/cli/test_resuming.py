@@ -211,8 +211,8 @@ def test_a_dry_run_writes_nothing(quantize, fitted):
 
 
 def test_the_time_left_leaves_out_what_was_skipped(monkeypatch):
-    clock, lines = iter([0, 0, 60]), []
-    monkeypatch.setattr(progress.time, "monotonic", lambda: next(clock, 60))
+    clock, lines = iter([0, 0, 600]), []
+    monkeypatch.setattr(progress.time, "monotonic", lambda: next(clock, 660))
     tasks = [("a", 50), ("b", 40), ("c", 20)]
     with progress.listening(progress.Lines(lines.append)), progress.job(tasks):
         progress.skip("b", 2, 4)

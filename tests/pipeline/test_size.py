@@ -230,6 +230,21 @@ def test_a_fit_goes_on_from_any_checkpoint_to_the_same_bytes(done):
     assert all(torch.equal(t.data, whole.tables[name].data) for name, t in resumed.tables.items())
 
 
+def test_catching_up_decodes_each_finished_layer_once(monkeypatch):
+    task, parts, decoded = task_of(llama()), [], []
+    planned = plan(task, make_request({"size": "60kB"}))
+    measured = measure(task, planned)
+    steps = task, planned, allocate(planned, measured), measured
+    fit(*steps, checkpoint=lambda part: parts.append(part) or part)
+    start = reduce(or_, parts[:9])
+    kind = type(table := start.tables["model.layers.0.mlp.up_proj"])
+    dequantize = kind.dequantize
+    monkeypatch.setattr(kind, "dequantize", lambda t, *a: decoded.append(t) or dequantize(t, *a))
+    fit(*steps, start=start)
+    assert len(measured.samples) > 1
+    assert sum(each is table for each in decoded) == 1
+
+
 def test_a_model_that_cannot_run_backward_is_refused_and_unchanged():
     class Detached(Towers):
         def forward(self, ids):

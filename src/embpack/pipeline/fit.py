@@ -188,6 +188,7 @@ class _Fitter:
         with running(self._model), closing(stops):
             for stop in stops:
                 weight, seen, exact = stop
+                progress.skip(FITTING, len(self.fit.tables), len(self._plan.weights))
                 if seen[0].x.shape[-1] != weight.shape[1] or not any(
                     map(Tensor.numel, _inputs(seen))
                 ):

@@ -88,9 +88,11 @@ def replay(
             waiting = [run.waits_at for run in runs if run.waits_at is not None]
             if not waiting:
                 return
-            weight = min(waiting, key=order.__getitem__)
+            # The runs pass a fitted weight together too, so that it is decoded only once.
+            weight = min(waiting, key=lambda each: (fitted.is_pending(each), order[each]))
             moving = [run for run in runs if run.waits_at is weight]
-            yield _stop(weight, moving)
+            if fitted.is_pending(weight):
+                yield _stop(weight, moving)
 
 
 def _note_stream(call: Call, forward: Forward) -> Any:
@@ -107,7 +109,7 @@ def _serve(
     forward: Forward,
 ) -> Any:
     run: Any = getcurrent()
-    if fitted.is_pending(weight):
+    if weight.is_sequential:
         joined = None
         if stream and run.stream and run.stream[0] is stream.module:
             joined = run.stream[1] if stream.factor == 1 else run.stream[1] * stream.factor
