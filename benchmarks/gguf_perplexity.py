@@ -5,7 +5,7 @@
 KL and perplexity are `llama-perplexity`'s, on the second halves of chunks that are taken in turn
 from the five texts. `llama-imatrix` gets 11,776 tokens of the other halves of those texts. Each
 program's time is printed as it ends, and `llama-bench` takes the files in turns. What is in the
-work folder is not made again.
+work folder is not made again. A model with trellis codes is judged decoded, as float16.
 """
 
 import argparse
@@ -43,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--size", nargs="*", default=["92MB"], help="embpack's")
+    parser.add_argument("--trellis", nargs="*", default=[], help="sizes for PyTorch")
     parser.add_argument("--types", nargs="*", default=["Q4_K_M"], help="llama-quantize's")
     parser.add_argument("--chunks", type=int, default=12)
     parser.add_argument("--context", type=int, default=WINDOW, help="a chunk's tokens")
@@ -83,13 +84,20 @@ def make(path: Path, *command: Any) -> Path:
     return path
 
 
+def write_floats(source: Any, tokenizer: Any, path: Path) -> Path:
+    if not path.exists():
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float16)
+        if hasattr(model.config, "quantization_config"):
+            embpack.dequantize(model)
+        embpack.export(model, None, path, tokenizer=tokenizer, check=False)
+    return path
+
+
 def write_files(arguments: argparse.Namespace, tokenizer: Any) -> list[Path]:
     """The float file, and then those to compare."""
     work, threads = arguments.work, torch.get_num_threads()
-    files, importance = [floats := work / "float.gguf"], work / "imatrix.gguf"
-    if not floats.exists():
-        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float16)
-        embpack.export(model, None, floats, tokenizer=tokenizer, check=False)
+    floats = write_floats(arguments.model, tokenizer, work / "float.gguf")
+    files, importance = [floats], work / "imatrix.gguf"
     text = mixed(report_texts(tuning=True), tokenizer, IMPORTANCE_CHUNKS, WINDOW, work / "tune.txt")
     flags = "-c", WINDOW, "-b", WINDOW, "--chunks", IMPORTANCE_CHUNKS, "-t", threads, "--no-ppl"
     command = find_program("llama-imatrix"), "-m", floats, "-f", text, *flags, "-o", importance
@@ -101,6 +109,9 @@ def write_files(arguments: argparse.Namespace, tokenizer: Any) -> list[Path]:
     for size in arguments.size:  # all but the first find the measurement in the work folder
         path = work / f"embpack-{size}{''.join(arguments.flags)}.gguf"
         files.append(make(path, *ours, "--size", size, "--export", path, *arguments.flags))
+    for size in arguments.trellis:
+        folder = make(path := work / f"trellis-{size}", *ours, "--size", size, "-o", path)
+        files.append(write_floats(folder, tokenizer, path.with_suffix(".gguf")))
     return files
 
 
@@ -121,6 +132,8 @@ def quality(arguments: argparse.Namespace, text: Path, floats: Path, path: Path)
 def draw(arguments: argparse.Namespace, text: Path, floats: Path) -> None:
     points = {}
     for path in (each.with_suffix(".gguf") for each in arguments.work.glob(f"*.{text.stem}")):
+        if path.name.startswith("trellis"):  # llama.cpp cannot run it at its own size
+            continue
         ours = "fast" if "--fast" in path.name else "fitted"
         maker = ours if path.name.startswith("embpack") else "llama-quantize"
         kl = float(quality(arguments, text, floats, path)["KL"].split()[0])

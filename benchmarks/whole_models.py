@@ -1,10 +1,11 @@
-"""Size against quality for whole language models: embpack's `size=` beside llama.cpp's types.
+"""Size against quality for whole language models: embpack's `size=` beside its peers.
 
     python benchmarks/whole_models.py                    # both models, then the plot
     python benchmarks/whole_models.py --only '76MB'      # some methods
     python benchmarks/whole_models.py --folder smol      # a model that is already quantized
 
 Texts come from EMBPACK_DATA. Figures gather in the --results file, so a run can be done in parts.
+AutoRound needs `pip install auto-round`, and takes an hour on one older core.
 """
 
 import argparse
@@ -61,6 +62,7 @@ _SERIES = (
     ("embpack gguf", "embpack, for gguf", "#1f5fbf", "s"),
     ("embpack 16a4w", "embpack, 16a4w", "#7b3fa0", "v"),
     ("llama.cpp", "llama.cpp, imatrix (weights only)", "#d95f02", "D"),
+    ("AutoRound", "AutoRound", "#2a9d55", "^"),
 )
 
 Method = Callable[[], tuple[Any, int]]  # gives a model, and the bytes that it takes
@@ -150,12 +152,20 @@ def methods_for(
         model = copy.deepcopy(reference)
         return model, peers.llama_cpp(model, kind, *peer_files(), programs)
 
+    def auto_round() -> tuple[Any, int]:
+        texts = (text[:MOST_CHARACTERS] for text in report_texts(tuning=True).values())
+        windows = [ids for text in texts for ids in windows_of(text, tokenizer, 6 * WINDOW)]
+        model = copy.deepcopy(reference)
+        return model, peers.auto_round(model, tokenizer, windows)
+
     def label(settings: dict[str, Any]) -> str:
         way = settings.get("target") or settings.get("recipe") or "size"
         return f"{'fast' if settings.get('fast') else way} {settings['megabytes']}MB"
 
-    return {f"embpack {label(each)}": partial(ours, each) for each in OURS[name]} | {
-        f"llama.cpp {kind}": partial(llama_cpp, kind) for kind in LLAMA_CPP[name]
+    return {
+        **{f"embpack {label(each)}": partial(ours, each) for each in OURS[name]},
+        **{f"llama.cpp {kind}": partial(llama_cpp, kind) for kind in LLAMA_CPP[name]},
+        **({"AutoRound": auto_round} if name == SMOL else {}),
     }
 
 

@@ -1,4 +1,4 @@
-"""llama.cpp's types for a whole model, read back into PyTorch for one measurement of all."""
+"""llama.cpp's types and AutoRound for a whole model, in PyTorch for one measurement of all."""
 
 import re
 import shutil
@@ -15,8 +15,10 @@ import gguf
 import torch
 from torch import Tensor, nn
 
+import embpack
 from embpack.nn import float_matrix, module_kind
 
+AUTO_ROUND = {"bits": 4, "group_size": 64, "sym": False, "iters": 100, "batch_size": 2}
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gpt2": gguf.MODEL_ARCH.GPT2}
 
 
@@ -92,3 +94,22 @@ def llama_cpp(model: Any, kind: str, floats: Path, importance: Path, programs: s
         for tensor in theirs:
             ours[tensor.name].copy_(torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)))
         return sum(int(tensor.n_bytes) for tensor in theirs)
+
+
+@torch.enable_grad()
+def auto_round(model: Any, tokenizer: Any, windows: list[Tensor]) -> int:
+    """Give `model` AutoRound's layers. It leaves a tied table float, so that gets 8 bits here.
+
+    Returns the bytes of the matrices, with a 16-bit scale and a packed zero point for each group.
+    """
+    from auto_round import AutoRound
+
+    data = {"dataset": [ids[None] for ids in windows], "nsamples": len(windows)}
+    where = {"device_map": "cpu", "amp": False, "low_cpu_mem_usage": False}
+    AutoRound(model, tokenizer, seqlen=len(windows[0]), **data, **where, **AUTO_ROUND).quantize()
+    table = model.get_input_embeddings().weight.data
+    packed = embpack.quantize(table, bits=8, group_size="row")
+    table.copy_(packed.dequantize())
+    layers = (m for m in model.base_model.modules() if module_kind(m) == "linear")
+    bits = AUTO_ROUND["bits"] + (16 + AUTO_ROUND["bits"]) / AUTO_ROUND["group_size"]
+    return packed.nbytes + round(sum(layer.weight.numel() for layer in layers) * bits / 8)
