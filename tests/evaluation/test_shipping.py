@@ -36,6 +36,13 @@ def test_a_suffix_implies_its_target(cli, folders, tmp_path, flag):
     assert "for the gguf file" in out
 
 
+@pytest.mark.parametrize(("grid", "generates"), [("symmetric", True), ("nonlinear", False)])
+def test_no_text_is_generated_from_types_without_a_kernel(folders, tmp_path, grid, generates):
+    shipped = embpack.ship(folders / "lm", tmp_path / "m", size=None, group_size=32, grid=grid)
+    assert shipped.quality["sqnr"]["kl"] > 0
+    assert ("prompt" in shipped.quality) == generates
+
+
 def test_one_call_ships_a_model_and_leaves_it_float(folders, tmp_path):
     model = transformers.AutoModel.from_pretrained(folders / "encoder")
     before = copy.deepcopy(model.state_dict())

@@ -19,6 +19,8 @@ from embpack.errors import Error, GoalMissedError, InputError, PathTakenError, o
 from embpack.evaluation.flow import Baseline
 from embpack.evaluation.gates import Gates, Verdict, ruined
 from embpack.evaluation.run import describe
+from embpack.formats.packed import GGML_GRIDS
+from embpack.nn.swap import packed_tables
 from embpack.pipeline.report import Report
 from embpack.pipeline.request import Goal
 from embpack.progress import Listener, listening, note
@@ -139,8 +141,10 @@ def compare(task: Task, reference: Baseline) -> Quality:
         note(f"Not compared with the float model: it has no tokenizer (see {option('tokenizer')})")
         return {}
     note("Comparing with the float model")
+    # PyTorch decodes llama.cpp's types anew for each token, so a sample of text takes many minutes.
+    grids = {getattr(table.format, "grid", None) for table in packed_tables(task.model).values()}
     try:
-        return reference.summarize(task.model, task.tokenizer)
+        return reference.summarize(task.model, task.tokenizer, sample=grids.isdisjoint(GGML_GRIDS))
     except (Error, ValueError) as error:
         note(f"Not compared with the float model: {error}")
         return {}
