@@ -31,6 +31,7 @@ from embpack.quantizers.hessian import blend
 from embpack.quantizers.observers import Observer, Range, needs_wide_input
 from embpack.tasks.base import MOST_RUN_TOKENS, Sampling, Task
 from embpack.tasks.calls import Call, Forward, Intercept, Padding, entrances, intercepting
+from embpack.tasks.media import WithMedia
 from embpack.tasks.running import CastingMatmul, in_float32, on_device, running, unfused
 from embpack.torch_internals import has_native_bfloat16, own_parameters
 
@@ -83,7 +84,8 @@ def measure(
 def sampling_for(task: Task, plan: Plan) -> Sampling:
     """What the layers are measured and fitted on, the user's data included."""
     request, shapes = plan.request, [w.shape for w in plan.weights if w.is_multiplied]
-    own: Any = {"seed": request.settings.seed, "text_only": request.contents is not None}
+    text_only = request.contents is not None or not isinstance(task, WithMedia)
+    own: Any = {"seed": request.settings.seed, "text_only": text_only}
     if request.fast:
         return replace(FOR_FAST, **own)
     tokens = max(
