@@ -84,7 +84,8 @@ def measure(
 def sampling_for(task: Task, plan: Plan) -> Sampling:
     """What the layers are measured and fitted on, the user's data included."""
     request, shapes = plan.request, [w.shape for w in plan.weights if w.is_multiplied]
-    text_only = request.contents is not None or not isinstance(task, WithMedia)
+    has_media = any(isinstance(each, WithMedia) for each in (task, *task.parts))
+    text_only = request.contents is not None or not has_media
     own: Any = {"seed": request.settings.seed, "text_only": text_only}
     if request.fast:
         return replace(FOR_FAST, **own)
