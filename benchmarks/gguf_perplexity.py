@@ -35,7 +35,7 @@ FIGURES = {
 SERIES = (
     ("fitted", "embpack", "#1f5fbf", "o-"),
     ("fast", "embpack --fast", "#7fa8e6", "s"),
-    ("llama-quantize", "llama-quantize, with an importance matrix", "#d95f02", "D-"),
+    ("llama-quantize", "llama-quantize, with an importance matrix", "#d95f02", "D"),
 )
 
 

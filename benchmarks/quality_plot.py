@@ -37,7 +37,9 @@ def plot(
             place = point[x], point["mean"]
             axes.annotate(point["label"], place, (6, 4), textcoords="offset points", fontsize=8)
         axes.set(title=model.split("/")[-1], xlabel=x_label, yscale="log")
+        axes.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
         axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("KL from the float model, nats (lower is better)")
