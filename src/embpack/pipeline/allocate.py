@@ -32,6 +32,7 @@ from embpack.quantizers.allocation import (
 )
 from embpack.quantizers.survey import row_chunks
 from embpack.quantizers.trellis import adaptive_format
+from embpack.storage.work import release_freed_memory
 
 # The samples are few, so each row also gets this share of its matrix's mean.
 _LAYER_FLOOR, _TABLE_FLOOR = 0.1, 0.25
@@ -76,6 +77,7 @@ def allocate(plan: Plan, measured: Measurement) -> Allocation:
                 curve, take = _packed_curve(stack, choices, costs, plan)
             else:
                 curve, take = _adaptive_curve(weight, choices.transform, costs[weight.name])
+                release_freed_memory()
         curves.append(curve)
         takes.append(take)
     allocation: dict[str, Allotment] = {}

@@ -24,6 +24,7 @@ from embpack.quantizers.survey import row_chunks, survey
 from embpack.quantizers.trellis import adaptive_format
 from embpack.sizes import Size, in_words
 from embpack.storage.manifest import Manifest, TableRecord
+from embpack.storage.work import release_freed_memory
 from embpack.tables import Table
 from embpack.tasks.base import Task
 from embpack.torch_internals import own_parameters
@@ -159,6 +160,7 @@ def _choices(weight: PlannedWeight, request: Request, *, is_encoder: bool) -> Ch
 def _adaptive_choices(weight: PlannedWeight, request: Request) -> Choices:
     settings, (rows, width) = weight.settings, weight.shape
     transform = transform_for(weight.matrix, settings.seed)
+    release_freed_memory()
     if weight.role == "layer":  # a mean costs a layer more than it saves
         transform = transform._replace(mean=torch.zeros(width))
     like = adaptive_format(transform, settings.scale_dtype or torch.bfloat16, settings.codes)
