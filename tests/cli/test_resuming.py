@@ -109,11 +109,8 @@ def test_work_is_used_only_for_the_same_weights_and_settings(quantize, folders, 
     given = (*SMALL, "--calibration", text_file)
     assert reuses(*given, model="lm") == (False, False)
     assert reuses(*given, model="lm") == (True, True)
-    for target in ("mlx", "gguf"):
-        assert reuses("--size", "90kB", "--target", target, *given[-2:], model="lm") == (
-            True,
-            False,
-        )
+    assert reuses("--size", "64kB", "--target", "mlx", *given[-2:], model="lm") == (True, False)
+    assert reuses("--size", "90kB", "--target", "gguf", *given[-2:], model="lm") == (True, False)
     assert reuses(*given, "--seed", "1", model="lm") == (False, False)
     text_file.write_text(text_file.read_text().upper())
     assert reuses(*given, model="lm") == (False, False)
