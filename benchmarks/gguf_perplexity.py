@@ -111,7 +111,7 @@ def write_files(arguments: argparse.Namespace, tokenizer: Any) -> list[Path]:
         files.append(make(path, *ours, "--size", size, "--export", path, *arguments.flags))
     for size in arguments.trellis:
         folder = make(path := work / f"trellis-{size}", *ours, "--size", size, "-o", path)
-        files.append(write_floats(folder, tokenizer, path.with_suffix(".gguf")))
+        files.append(write_floats(folder, tokenizer, work / f"{folder.name}.gguf"))
     return files
 
 

@@ -5,7 +5,7 @@
     python benchmarks/whole_models.py --folder smol      # a model that is already quantized
 
 Texts come from EMBPACK_DATA. Figures gather in the --results file, so a run can be done in parts.
-AutoRound needs `pip install auto-round`, and takes an hour on one older core.
+AutoRound needs `pip install auto-round`.
 """
 
 import argparse
