@@ -21,7 +21,7 @@ Type type_of(nb::dlpack::dtype dtype) {
   const auto is = [dtype](Code code, int bits) {
     return dtype.code == static_cast<u8>(code) && dtype.bits == bits && dtype.lanes == 1;
   };
-  if (is(Code::UInt, 8)) return Type::u8;
+  if (is(Code::UInt, 8) || is(Code::Bool, 8)) return Type::u8;
   if (is(Code::Int, 64)) return Type::i64;
   if (is(Code::Int, 32)) return Type::i32;
   if (is(Code::Float, 32)) return Type::f32;
@@ -117,6 +117,12 @@ void scan(const Format& format, Capsule data, i64 rows, Capsule x, Metric metric
                         array_of(scores), array_of(ids), narrow, parts});
 }
 
+void attend(Capsule queries, Capsule keys, Capsule values, Capsule mask, Capsule out, i64 group, i64 places,
+            i64 width, float scale, int threads) {
+  run_unlocked(AttendCall{array_of(queries), array_of(keys), array_of(values), array_of(mask), array_of(out), group,
+                          places, width, scale, threads});
+}
+
 void encode(const Format& format, Capsule weight, Capsule out, Capsule peaks, bool search,
             bool signed_scales, int threads) {
   require(!format.adaptive, "only packed rows can be encoded");
@@ -179,6 +185,8 @@ NB_MODULE(_core, module) {
   module.def("unpack", [](const Format& format, Capsule data, Capsule out, int threads) {
     unpack(format, array_of(data), array_of(out), threads);
   });
+  module.def("attend", attend);
+  module.attr("HEAD_MULTIPLE") = kHeadMultiple;
   module.attr("MOST_PRODUCTS") = kMostProducts;
   module.def("linear_token_limit", linear_token_limit);
   module.def("encode", encode);

@@ -132,6 +132,23 @@ void run(const ScanCall& call) {
   if (!selected_kernels().scan(call)) refuse_row_map();
 }
 
+void run(const AttendCall& call) {
+  const auto parts = [](i64 whole, i64 part) {
+    require(whole > 0 && part > 0 && whole % part == 0, "the sizes of the queries, the cache and the mask disagree");
+    return whole / part;
+  };
+  parts(call.width, kHeadMultiple);
+  const i64 heads = parts(parts(call.queries.size, call.width), call.group);
+  parts(heads, parts(call.mask.size, call.places));
+  require(call.mask.type == Type::u8, "the mask must be bytes");
+  for (const Array& cache : {call.keys, call.values})
+    require(is_float(cache.type) && cache.type == call.queries.type &&
+                parts(parts(cache.size, call.width), call.places) == heads,
+            "the keys and the values must have the queries' float type, and their heads");
+  prepare_output(call.out, 1, call.queries.size);
+  selected_kernels().attend(call);
+}
+
 void unpack(const Format& format, Array bytes, Array out, int threads) {
   require(format.adaptive, "only an adaptive table has trellis codes");
   const Format wide = format.unpacked();

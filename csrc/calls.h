@@ -54,6 +54,16 @@ struct ScanCall {
   int parts;
 };
 
+// `queries` and `out` are [batch, heads * group, width], and `keys` and `values` [batch, heads, places,
+// width]. `mask` has a byte for each place, for the whole batch or for each of it; 0 leaves it out.
+struct AttendCall {
+  Array queries, keys, values, mask, out;
+  i64 group, places, width;
+  float scale;
+  int threads;
+};
+constexpr int kHeadMultiple = 16;  // of a head's width
+
 // Fills the tiers of `unpacked`, whose format is the table's `unpacked()`.
 struct UnpackCall {
   const Table &table, &unpacked;
@@ -97,6 +107,7 @@ void run(const LookupCall&);
 void run(const BagCall&);
 void run(const LinearCall*, int count);  // they have one input
 void run(const ScanCall&);
+void run(const AttendCall&);
 void unpack(const Format&, Array bytes, Array out, int threads);
 void run(const EncodeCall&);
 void run(const FeedbackCall&);
@@ -118,6 +129,7 @@ struct Kernels {
   bool (*bag)(const BagCall&);
   bool (*linear)(const LinearCall*, int count);
   bool (*scan)(const ScanCall&);
+  void (*attend)(const AttendCall&);
   void (*unpack)(const UnpackCall&);
   void (*encode)(const EncodeCall&);
   void (*round_with_feedback)(const FeedbackCall&);

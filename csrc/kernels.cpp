@@ -39,6 +39,7 @@ namespace isa {
 #include "scan_pairs.h"
 #endif
 #include "scan.h"
+#include "attend.h"
 #include "range_search.h"
 #include "encode_fused.h"
 #include "encode.h"
@@ -62,6 +63,7 @@ constexpr i64 kTokenLimit = Narrow::kWords == 1 ? INT64_MAX : kFewTokens;
       isa::bag,                          \
       isa::linear,                       \
       isa::scan,                         \
+      isa::attend,                       \
       isa::unpack,                       \
       isa::encode,                       \
       isa::round_with_feedback,          \

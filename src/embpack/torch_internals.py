@@ -91,6 +91,35 @@ def compile_with_inductor(module: Any, inputs: list[Any], **options: Any) -> Cal
     return compile(module, inputs, options=options)
 
 
+def call_past_dispatcher(operator: Any, function: Callable[..., object]) -> None:
+    """Make Inductor's code call `function(*tensors, *constants, out=...)` for the operator.
+
+    A list of tensors comes as so many arguments. All are contiguous, and so is `out`.
+    """
+    from torch._inductor import ir, lowering, select_algorithm
+    from torch._inductor.virtualized import V
+
+    name = operator.name().replace("::", "_")
+    setattr(select_algorithm.extern_kernels, name, function)
+
+    def lower(*given: Any) -> Any:
+        result, leaves = V.graph.current_node.meta["val"], tree_leaves(given)
+        tensors = [
+            ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(each))
+            for each in leaves
+            if isinstance(each, ir.IRNode)
+        ]
+        call = ir.ExternKernelOut(
+            ir.FixedLayout(result.device, result.dtype, list(result.shape)),
+            tensors,
+            leaves[len(tensors) :],
+            python_kernel_name=f"extern_kernels.{name}",
+        )
+        return ir.TensorBox.create(call)
+
+    lowering.register_lowering(operator, type_promotion_kind=None)(lower)
+
+
 def uncompiled(thing: Any) -> Any:
     """The module inside `torch.compile`'s wrapper. Anything else is returned as it is."""
     return getattr(thing, "_orig_mod", thing)

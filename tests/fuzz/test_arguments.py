@@ -102,6 +102,11 @@ def calls(pick):
     tiers = getattr(fmt, "tiers", {}) if getattr(fmt, "codes", "") == "trellis" else {}
     added = sum(n * (width - fmt.tier_format(bits).code_bytes) for bits, n in tiers.items() if bits)
     yield _core.unpack, (native, *lend(data, noise(data.numel() + added)), threads)
+    head, group, places = pick.choice([16, 48, 48, 7]), pick.randrange(1, 4), count + 1
+    queries, cache = floats(2 * group * head), floats(2 * places * head)
+    inputs = lend(queries, cache, cache, noise(pick.randrange(4) * places), out(len(queries)))
+    sizes = [pick.choice(EXTREMES) if pick.random() < 0.1 else n for n in (group, places, head)]
+    yield _core.attend, (*inputs, *sizes, 0.1, threads)
     inputs = lend(ids, offsets, floats(count, True))
     options = pick.choice([-1, -1, *EXTREMES]), pick.random() < 0.9
     last = lend(row_map, out(2 * bags * width))
@@ -137,7 +142,7 @@ def test_every_call_is_served_or_refused(trials, path):
                 outcomes[function.__name__, "served"] += 1
             except (InputError, OutOfRangeError):
                 outcomes[function.__name__, "refused"] += 1
-    assert len(outcomes) == 18, outcomes
+    assert len(outcomes) == 20, outcomes
 
 
 @pytest.mark.parametrize("value", [-(2**31), -1, 0, 2**31 - 1])

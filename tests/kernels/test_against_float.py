@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import embpack
 from embpack import kernels
-from embpack.kernels import compiler  # noqa: F401 - it defines the operator
+from embpack.kernels import compiler  # noqa: F401 - it defines the operators
 from embpack.tables import AdaptiveTable
 
 MANY_LINEARS = torch.ops.embpack.many_linears
@@ -195,7 +195,7 @@ def test_tables_that_share_an_input_give_what_each_does_alone(make_packed, make_
     x, specs = torch.randn(tokens, 96), " ".join(table.spec for table in tables)
     for activations in 8, 16, "exact":
         with kernels.use_activations(activations):
-            found = MANY_LINEARS([table.data for table in tables], specs, x, "", False)
+            found = MANY_LINEARS(x, [table.data for table in tables], specs, "", False)
             assert torch.equal(found, torch.cat([table.linear(x).flatten() for table in tables]))
 
 
@@ -205,13 +205,26 @@ def test_unpacked_trellis_codes_are_the_same_table(assorted_tables, tokens):
     assert tables
     for table, values in tables:
         x = torch.randn(tokens, table.width)
-        found = MANY_LINEARS([table.data], table.spec, x, "", True).view(tokens, -1)
+        found = MANY_LINEARS(x, [table.data], table.spec, "", True).view(tokens, -1)
         assert ((found - F.linear(x, values)).abs() / reach(table, values, x)).max() < 1e-4, table
 
 
 def test_an_unpacked_copy_follows_its_table():
     table, x = embpack.quantize(torch.randn(200, 64), codes="trellis"), torch.randn(1, 64)
-    MANY_LINEARS([table.data], table.spec, x, "", True)
+    MANY_LINEARS(x, [table.data], table.spec, "", True)
     embpack.update(table, torch.tensor([3]), torch.ones(1, 64))
-    found = MANY_LINEARS([table.data], table.spec, x, "", True)
+    found = MANY_LINEARS(x, [table.data], table.spec, "", True)
     torch.testing.assert_close(found, table.linear(x)[0], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("places", "width", "masks"), [(1, 16, 1), (37, 80, 3), (300, 64, 1)])
+def test_one_token_attends_as_in_torch(dtype, places, width, masks):
+    queries = torch.randn(3, 6, 1, width).to(dtype)
+    keys, values = torch.randn(2, 3, 2, places, width).to(dtype)
+    mask = (torch.rand(masks, 1, 1, places) < 0.7) & (torch.arange(places) <= places * 0.8)
+    mask[0, ..., 0], mask[2:] = True, False  # a query with nothing to attend to gets zeros
+    floats = queries.float(), keys.float(), values.float()
+    expected = F.scaled_dot_product_attention(*floats, mask, scale=0.3, enable_gqa=True)
+    found = torch.ops.embpack.attend(queries, keys, values, mask, 0.3)
+    torch.testing.assert_close(found, expected.to(dtype))

@@ -1,10 +1,10 @@
 """A backend for `torch.compile` on a CPU: two rewrites for decoding, and then Inductor.
 
 A token's products are so small that calling them costs about as much as running them. So those that
-share an input become one call, of an operator that skips autograd's layers of dispatch.
+share an input become one call, which Inductor's code makes directly, past torch's dispatcher.
 
 A static cache is mostly empty, and transformers repeats all of it for each group of query heads.
-Attention reads only the filled part instead, and that once.
+Attention reads only the filled part instead, where it lies.
 """
 
 import operator
@@ -21,61 +21,44 @@ from torch.nn.functional import scaled_dot_product_attention
 from embpack.formats import format_from_spec
 from embpack.kernels import arguments, cpu
 from embpack.kernels.backends import backend_for, multiply
-from embpack.torch_internals import compile_with_inductor, writes_to
+from embpack.torch_internals import call_past_dispatcher, compile_with_inductor, writes_to
 
-_LIBRARY = torch.library.Library("embpack", "FRAGMENT")
 _OPS: Any = torch.ops.embpack
 
 
-def _define(schema: str, run: Callable[..., Tensor], shape: Callable[..., Tensor]) -> None:
-    name = _LIBRARY.define(schema)
-    _LIBRARY.impl(name, run, "CPU")
-    torch.library.register_fake(f"embpack::{name}", shape, lib=_LIBRARY)
-
-
-def _many_linears(
-    datas: Sequence[Tensor], specs: str, x: Tensor, role: str, unpacks: bool
-) -> Tensor:
+@torch.library.custom_op("embpack::many_linears", mutates_args=())
+def _many_linears(x: Tensor, datas: list[Tensor], specs: str, role: str, unpacks: bool) -> Tensor:
     """Each table's results, flat and one after the other. `specs` has a word for each."""
-    found = cpu.many_linears(datas, specs, x, role, unpacks) if backend_for(x) is cpu else None
-    if found is not None:
-        return found
-    tables = zip(datas, specs.split(), strict=True)
-    return torch.cat([multiply(*table, x, None, role).flatten() for table in tables])
+    out = _results(x, datas, specs)
+    _write_many_linears(x.resolve_neg().contiguous(), *datas, specs, role, unpacks, out=out)
+    return out
 
 
-def _many_linears_shape(datas: Sequence[Tensor], specs: str, x: Tensor, *_: Any) -> Tensor:
+@_many_linears.register_fake
+def _results(x: Tensor, datas: list[Tensor], specs: str, *_: Any) -> Tensor:
     tables = zip(datas, specs.split(), strict=True)
     rows = sum(arguments.check_linear(*table, x, None) for table in tables)
     return x.new_empty(x.numel() // x.shape[-1] * rows)
 
 
-def _filled(mask: Tensor) -> Tensor:
-    """How many places there are up to the last that any query attends to."""
-    places = torch.arange(1, mask.shape[-1] + 1)
-    return (mask * places).amax().clamp(min=1)
+def _write_many_linears(x: Tensor, *given: Any, out: Tensor) -> None:
+    *datas, specs, role, unpacks = given
+    if not (backend_for(x) is cpu and cpu.many_linears(datas, specs, x, role, unpacks, out)):
+        tables = zip(datas, specs.split(), strict=True)
+        torch.cat([multiply(*table, x, None, role).flatten() for table in tables], out=out)
 
 
-def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, filled: Tensor, scale: float | None
-) -> Tensor:
-    """The queries that share keys stand where a prompt's tokens would."""
-    count = int(filled)
-    keys, values, mask = keys.narrow(2, 0, count), values.narrow(2, 0, count), mask[..., :count]
-    return scaled_dot_product_attention(queries, keys, values, mask, scale=scale).contiguous()
+@torch.library.custom_op("embpack::attend", mutates_args=())
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    tensors = queries.contiguous(), keys.contiguous(), values.contiguous(), mask.contiguous()
+    out = _attended(queries)
+    cpu.attend(*tensors, scale, out)
+    return out
 
 
-_define(
-    "many_linears(Tensor[] datas, str specs, Tensor x, str role, bool unpacks) -> Tensor",
-    _many_linears,
-    _many_linears_shape,
-)
-_define(
-    "attend(Tensor queries, Tensor keys, Tensor values, Tensor mask, Tensor filled, float? scale)"
-    " -> Tensor",
-    _attend,
-    lambda queries, keys, values, *_: queries.new_empty(*queries.shape[:-1], values.shape[-1]),
-)
+@_attend.register_fake
+def _attended(queries: Tensor, *_: Any) -> Tensor:
+    return queries.new_empty(queries.shape)
 
 
 def _example(node: Any) -> Any:
@@ -89,6 +72,7 @@ def _is_plain(node: Node) -> bool:
 
 
 def _replace(graph: Graph, old: Node, new: Node) -> None:
+    new.meta["example_value"] = _example(old)
     old.replace_all_uses_with(new)
     graph.erase_node(old)
 
@@ -112,7 +96,7 @@ def _join_linears(graph: Graph, unpack: bool) -> None:
 def _join(graph: Graph, nodes: list[Any], role: str, unpacks: bool) -> None:
     datas, specs, (x, *_), biases = zip(*(node.args[:4] for node in nodes), strict=True)
     with graph.inserting_before(nodes[0]):
-        given = list(datas), " ".join(specs), x, role, unpacks
+        given = x, list(datas), " ".join(specs), role, unpacks
         joined = graph.call_function(_OPS.many_linears.default, given)
     start = 0
     for node, bias in zip(nodes, biases, strict=True):
@@ -123,7 +107,7 @@ def _join(graph: Graph, nodes: list[Any], role: str, unpacks: bool) -> None:
             if bias is not None:
                 own = graph.call_function(operator.add, (own, bias))
                 own = graph.call_method("to", (own, result.dtype))
-        own.meta["example_value"], start = result, start + result.numel()
+        start += result.numel()
         _replace(graph, node, own)
 
 
@@ -141,24 +125,21 @@ def _before_repeating(node: Any) -> Node:
 
 def _narrow_attention(graph: Graph) -> None:
     """Of one new token, under a mask that all heads share."""
-    filled: dict[Node, Node] = {}
     for node in graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
-        mask, shape = node.kwargs.get("attn_mask"), _example(node).shape
+        mask, result = node.kwargs.get("attn_mask"), _example(node)
         is_usual = not (node.kwargs.get("dropout_p") or node.kwargs.get("is_causal"))
         if not (isinstance(mask, Node) and is_usual and len(node.args) == 3 and _is_plain(node)):
             continue
         queries, keys, values = node.args[0], *map(_before_repeating, node.args[1:])
-        (batch, _, tokens, _), (_, heads, places, _) = shape, _example(keys).shape
-        is_shared = _example(mask).shape[1:] == (1, tokens, places) == (1, 1, places)
-        is_alike = _example(mask).dtype is torch.bool and _example(values).shape[1] == heads
-        if not (is_shared and is_alike):
-            continue
-        with graph.inserting_before(node):
-            filled[mask] = filled.get(mask) or graph.call_function(_filled, (mask,))
-            grouped = graph.call_method("reshape", (queries, batch, heads, shape[1] // heads, -1))
-            given = grouped, keys, values, mask, filled[mask], node.kwargs.get("scale")
-            found = graph.call_function(_OPS.attend.default, given)
-            _replace(graph, node, graph.call_method("view", (found, tuple(shape))))
+        (batch, _, tokens, width), cache = result.shape, _example(keys).shape
+        is_shared = _example(mask).shape[1:] == (1, tokens, cache[2]) == (1, 1, cache[2])
+        is_alike = _example(values).shape == cache and len(_example(queries)) == cache[0] == batch
+        is_taken = _example(mask).dtype is torch.bool and result.dtype in cpu.CORE_DTYPES
+        if is_shared and is_alike and is_taken and width % cpu.HEAD_MULTIPLE == 0:
+            scale = node.kwargs.get("scale")
+            given = queries, keys, values, mask, width**-0.5 if scale is None else scale
+            with graph.inserting_before(node):
+                _replace(graph, node, graph.call_function(_OPS.attend.default, given))
 
 
 @dataclass(frozen=True)
@@ -175,5 +156,7 @@ class CpuBackend:
         return module
 
     def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        call_past_dispatcher(_OPS.many_linears.default, _write_many_linears)
+        call_past_dispatcher(_OPS.attend.default, cpu.attend)
         # TorchDynamo's guards have checked the sizes already.
         return compile_with_inductor(self.rewrite(module), inputs, size_asserts=False)

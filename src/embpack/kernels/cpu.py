@@ -18,8 +18,9 @@ from embpack.torch_internals import LIBRARY_FILE
 _core.borrow_thread_pool(LIBRARY_FILE)
 
 _CPU = torch.device("cpu")
-_CORE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+CORE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MOST_PRODUCTS: int = _core.MOST_PRODUCTS  # of `many_linears`
+HEAD_MULTIPLE: int = _core.HEAD_MULTIPLE  # of a width that `attend` takes
 _MODES = {mode: _core.Mode[mode] for mode in arguments.MODES}
 
 
@@ -162,7 +163,7 @@ def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None, role: str = 
     # Between a model's layers the caches are cold, and each call into torch costs microseconds.
     products, rows, width = _products(spec, role, precision.forced, False, (data.dtype, data.shape))
     shape = x.shape
-    plain = x.is_cpu and x.dtype in _CORE_DTYPES and shape and shape[-1] == width
+    plain = x.is_cpu and x.dtype in CORE_DTYPES and shape and shape[-1] == width
     if bias is not None or not plain:
         arguments.check_linear(data, spec, x, bias)
     if products:
@@ -191,20 +192,28 @@ def unpacked(data: Tensor, spec: str) -> Tensor:
 
 
 def many_linears(
-    datas: Sequence[Tensor], specs: str, x: Tensor, role: str, unpacks: bool
-) -> Tensor | None:
-    """Each table's results, flat and one after the other; None unless the core takes them all.
+    datas: Sequence[Tensor], specs: str, x: Tensor, role: str, unpacks: bool, out: Tensor
+) -> bool:
+    """Write each table's results, one after the other, and say so, if the core takes them all.
 
-    If it `unpacks`, they all have trellis codes.
+    `x` is contiguous. If it `unpacks`, they all have trellis codes.
     """
     stored = [(data.dtype, data.shape) for data in datas]
-    products, rows, width = _products(specs, role, precision.forced, unpacks, *stored)
-    if not (products and x.dtype in _CORE_DTYPES and x.shape[-1] == width):
-        return None
-    out, threads = x.new_empty(x.numel() // width * rows), torch.get_num_threads()
+    products, _, _ = _products(specs, role, precision.forced, unpacks, *stored)
+    if not (products and x.dtype in CORE_DTYPES):
+        return False
     read = map(unpacked, datas, specs.split()) if unpacks else datas
-    lent = tuple(map(to_dlpack, read)), _lend(x), None, to_dlpack(out)
-    return out if _core.linear(products, *lent, threads) else None
+    lent = tuple(map(to_dlpack, read)), to_dlpack(x), None, to_dlpack(out)
+    return _core.linear(products, *lent, torch.get_num_threads())
+
+
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, out: Tensor
+) -> None:
+    """Write `scaled_dot_product_attention` of one token, for tensors that are contiguous."""
+    _, heads, places, width = keys.shape
+    lent = map(to_dlpack, (queries, keys, values, mask, out))
+    _core.attend(*lent, queries.shape[1] // heads, places, width, scale, torch.get_num_threads())
 
 
 def empty_bytes(*shape: int) -> Tensor:
@@ -276,7 +285,7 @@ def scan(
     rows, threads = arguments.table_shape(data, spec)[0], torch.get_num_threads()
     scores = _output(torch.float32, len(x), threads * count)
     ids = torch.empty_like(scores, dtype=torch.int64)
-    given = lengths, None if mask is None else mask.view(torch.uint8), scores, ids
+    given = lengths, mask, scores, ids
     searched = _native(spec), _lend(data), rows, _lend(x), _core.Metric[metric]
     _core.scan(*searched, *map(_lend, given), bits == 8, threads)
     return scores, ids
