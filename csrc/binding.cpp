@@ -112,9 +112,9 @@ bool linear(const std::vector<const Product*>& products, nb::tuple datas, Capsul
 }
 
 void scan(const Format& format, Capsule data, i64 rows, Capsule x, Metric metric, Capsule lengths, Capsule mask,
-          Capsule scores, Capsule ids, bool narrow, int parts) {
+          Capsule scores, Capsule ids, Capsule interleaved, bool narrow, int parts) {
   run_unlocked(ScanCall{format, array_of(data), rows, array_of(x), metric, array_of(lengths), array_of(mask),
-                        array_of(scores), array_of(ids), narrow, parts});
+                        array_of(scores), array_of(ids), array_of(interleaved), narrow, parts});
 }
 
 void attend(Capsule queries, Capsule keys, Capsule values, Capsule mask, Capsule out, i64 group, i64 places,
@@ -181,7 +181,10 @@ NB_MODULE(_core, module) {
   module.def("lookup", lookup, given, given, given, optional, given, given);
   module.def("bags", bags, given, given, given, given, given, optional, given, given, optional, given, given);
   module.def("linear", linear, given, given, given, optional, given, given);
-  module.def("scan", scan, given, given, given, given, given, optional, optional, given, given, given, given);
+  module.def("scan", scan, given, given, given, given, given, optional, optional, given, given, optional, given, given);
+  module.def("interleave", [](const Format& format, Capsule data, Capsule out) {
+    return interleave(Table(format, array_of(data)), array_of(out));
+  }, given, given, optional);
   module.def("unpack", [](const Format& format, Capsule data, Capsule out, int threads) {
     unpack(format, array_of(data), array_of(out), threads);
   });

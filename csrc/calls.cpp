@@ -60,6 +60,14 @@ void check_offsets(const BagCall& call) {
     fail(offsets.size - 1, "the last offset must be the number of ids, " + to_string(count));
 }
 
+// The chosen instruction set, or the next below it that interleaves. Null if there is none.
+const Kernels* interleaving_kernels() {
+  const Kernels* const* kernels = available_kernels();
+  for (const Kernels* const chosen = &selected_kernels(); *kernels != chosen;) ++kernels;
+  while (*kernels && !(*kernels)->interleave) ++kernels;
+  return *kernels;
+}
+
 [[noreturn]] void refuse_row_map() { refuse("the table's row map is damaged"); }
 
 }  // namespace
@@ -118,7 +126,8 @@ void run(const LinearCall* calls, int count) {
 
 void run(const ScanCall& call) {
   require_input(call.format, call.x);
-  const i64 queries = call.x.size / call.format.width, rows = Table(call.format, call.bytes).rows;
+  const Table table(call.format, call.bytes);
+  const i64 queries = call.x.size / call.format.width, rows = table.rows;
   require(queries > 0 && rows > 0 && rows == call.rows, "a search needs queries, and the table's number of rows");
   require(call.metric == Metric::dot || (call.lengths.type == Type::f32 && call.lengths.size == rows),
           "there must be one float32 length for each row");
@@ -129,7 +138,18 @@ void run(const ScanCall& call) {
               call.parts > 0 && call.ids.size > 0 && call.ids.size % queries == 0 &&
               call.ids.size / queries % call.parts == 0,
           "the output has the wrong type or size");
-  if (!selected_kernels().scan(call)) refuse_row_map();
+  const Kernels* const kernels = call.interleaved ? interleaving_kernels() : &selected_kernels();
+  require(!call.interleaved || (kernels && call.interleaved.type == Type::u8 &&
+                                call.interleaved.size == kernels->interleave(table, nullptr)),
+          "the interleaved copy has the wrong type or size");
+  if (!kernels->scan(call)) refuse_row_map();
+}
+
+i64 interleave(const Table& table, Array out) {
+  const Kernels* const kernels = interleaving_kernels();
+  const i64 size = kernels ? kernels->interleave(table, nullptr) : 0;
+  require(!out || (out.type == Type::u8 && out.size == size), "the output has the wrong type or size");
+  return out && size ? kernels->interleave(table, out.data) : size;
 }
 
 void run(const AttendCall& call) {

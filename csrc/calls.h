@@ -50,6 +50,7 @@ struct ScanCall {
   Array lengths;  // of the rows, unless the metric is dot
   Array mask;     // optional: a byte for each row, for all queries or for each; 0 leaves it out
   Array scores, ids;
+  Array interleaved;  // optional: what `interleave` wrote for this table
   bool narrow;
   int parts;
 };
@@ -107,6 +108,9 @@ void run(const LookupCall&);
 void run(const BagCall&);
 void run(const LinearCall*, int count);  // they have one input
 void run(const ScanCall&);
+// A copy of the table that `scan` reads faster. Returns its size, and writes it if `out` is given.
+// The size is 0 where the format or the CPU gains nothing by one.
+i64 interleave(const Table&, Array out);
 void run(const AttendCall&);
 void unpack(const Format&, Array bytes, Array out, int threads);
 void run(const EncodeCall&);
@@ -129,6 +133,7 @@ struct Kernels {
   bool (*bag)(const BagCall&);
   bool (*linear)(const LinearCall*, int count);
   bool (*scan)(const ScanCall&);
+  i64 (*interleave)(const Table&, u8* out);  // only AVX2 has it
   void (*attend)(const AttendCall&);
   void (*unpack)(const UnpackCall&);
   void (*encode)(const EncodeCall&);

@@ -37,6 +37,8 @@ namespace isa {
 #endif
 #if defined(EMBPACK_AVX2)
 #include "scan_pairs.h"
+#else
+constexpr auto interleave = nullptr;
 #endif
 #include "scan.h"
 #include "attend.h"
@@ -63,6 +65,7 @@ constexpr i64 kTokenLimit = Narrow::kWords == 1 ? INT64_MAX : kFewTokens;
       isa::bag,                          \
       isa::linear,                       \
       isa::scan,                         \
+      isa::interleave,                   \
       isa::attend,                       \
       isa::unpack,                       \
       isa::encode,                       \

@@ -66,11 +66,11 @@ bool scan(const ScanCall& call) {
                                                     : rank_run<Metric::l2>;
 #if defined(EMBPACK_AVX2)
   std::optional<PairTables> pairs;
-  if (call.narrow && PairTables::take(call.format)) pairs.emplace(call.format.layouts[0], call.x);
+  if (call.narrow && suits_pairs(call.format)) pairs.emplace(call.format.layouts[0], call.x);
 #endif
-  const auto multiply = [&](const Table& run, const Buffer& out) {
+  const auto multiply = [&](const Table& run, [[maybe_unused]] i64 first, const Buffer& out) {
 #if defined(EMBPACK_AVX2)
-    if (pairs) return pairs->multiply(run, out.as<float>()), true;
+    if (pairs) return pairs->multiply(run, call.interleaved, first, out.as<float>()), true;
 #endif
     const LinearCall product{run, call.x, {}, {out.as<u8>(), queries * run.rows, Type::f32}, 1, call.narrow};
     return selected_kernels().linear(&product, 1);
@@ -84,7 +84,7 @@ bool scan(const ScanCall& call) {
       Format own = call.format;
       Table run(own, call.bytes);
       keep_rows(run, own, at * step, min(call.rows, (at + 1) * step));
-      if (!multiply(run, products)) return false;
+      if (!multiply(run, at * step, products)) return false;
       for (i64 query = 0; query < queries; ++query)
         rank(call, run, query, products.as<float>() + query * run.rows, at * step, rankings[query]);
     }

@@ -98,7 +98,10 @@ def calls(pick):
     mask = pick.choice([None, noise(rows), noise(tokens * rows)])
     table, x, *rest = lend(data, floats(tokens * width), floats(rows), mask, found, found.long())
     claimed, metric = pick.choice([rows] * 9 + [rows + 1]), pick.choice(list(_core.Metric))
-    yield _core.scan, (native, table, claimed, x, metric, *rest, narrow, threads)
+    copy = noise(_core.interleave(native, to_dlpack(data), None))
+    yield _core.interleave, (native, *lend(data, copy))
+    copy = lent(pick, pick.choice([None, copy]))
+    yield _core.scan, (native, table, claimed, x, metric, *rest, copy, narrow, threads)
     tiers = getattr(fmt, "tiers", {}) if getattr(fmt, "codes", "") == "trellis" else {}
     added = sum(n * (width - fmt.tier_format(bits).code_bytes) for bits, n in tiers.items() if bits)
     yield _core.unpack, (native, *lend(data, noise(data.numel() + added)), threads)
@@ -142,7 +145,7 @@ def test_every_call_is_served_or_refused(trials, path):
                 outcomes[function.__name__, "served"] += 1
             except (InputError, OutOfRangeError):
                 outcomes[function.__name__, "refused"] += 1
-    assert len(outcomes) == 20, outcomes
+    assert len(outcomes) == 22, outcomes
 
 
 @pytest.mark.parametrize("value", [-(2**31), -1, 0, 2**31 - 1])

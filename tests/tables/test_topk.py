@@ -84,6 +84,19 @@ def test_the_first_scan_of_2_bit_rows_is_near_the_true_scores(width, grid):
         assert (scores[ids >= 0] - expected).norm() < 0.1 * expected.norm()
 
 
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize(("rows", "width"), [(33, 50), (20_000, 64)])
+def test_an_interleaved_copy_finds_the_same_rows_and_follows_its_table(rows, width):
+    with torch.inference_mode():
+        table = embpack.quantize(torch.randn(rows, width), bits=2, group_size="row")
+    for x in torch.randn(1, width), torch.randn(6, width):
+        torch.testing.assert_close(table.topk(x, 3, interleave=True)[0], table.topk(x, 3)[0])
+        embpack.update(table, [rows - len(x)], x[:1] * 9)
+        assert table.topk(x[0], 1, interleave=True)[1] == rows - len(x)
+    has_avx2 = kernels.instruction_set().startswith(("avx", "amx"))
+    assert (cpu.interleaved.known(table.data, table.spec) is not None) == has_avx2
+
+
 @pytest.mark.usefixtures("instruction_set", "short_runs")
 def test_every_instruction_set(tables):
     for table in tables[1], tables[4]:

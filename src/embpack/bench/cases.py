@@ -285,6 +285,9 @@ def top_rows(rows: int, width: int, bits: int, queries: int) -> Case:
     }
     packed = tables["embpack"]
     assert isinstance(packed, PackedTable)
+    if bits == 2:
+        copying = partial(packed.topk, k=_K, interleave=True)
+        contenders["embpack, interleaved"] = replace(contenders["embpack"], call=copying)
     sorting = Contender(lambda x: packed.linear(x).topk(_K)[0])
     contenders |= peers.faiss_fast_scan(packed, _K) or {"linear, then topk": sorting}
     draw = partial(torch.randn, queries, width)

@@ -110,10 +110,16 @@ def linear(data: Tensor, spec: str, x: Tensor, bias: Tensor | None, role: str = 
 
 
 def topk(
-    data: Tensor, spec: str, x: Tensor, k: int, metric: str, allowed: Tensor | None
+    data: Tensor,
+    spec: str,
+    x: Tensor,
+    k: int,
+    metric: str,
+    allowed: Tensor | None,
+    interleave: bool = False,
 ) -> tuple[Tensor, Tensor]:
     run = search.topk if _unobserved(data, x) else _topk_op
-    return run(data, spec, x.detach(), k, metric, allowed)
+    return run(data, spec, x.detach(), k, metric, allowed, interleave)
 
 
 @torch.library.custom_op("embpack::lookup", mutates_args=())
@@ -236,14 +242,20 @@ def _linear_backward_shape(data: Tensor, spec: str, grad: Tensor) -> Tensor:
 
 @torch.library.custom_op("embpack::topk", mutates_args=())
 def _topk_op(
-    data: Tensor, spec: str, x: Tensor, k: int, metric: str, allowed: Tensor | None
+    data: Tensor,
+    spec: str,
+    x: Tensor,
+    k: int,
+    metric: str,
+    allowed: Tensor | None,
+    interleave: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    return search.topk(data, spec, x, k, metric, allowed)
+    return search.topk(data, spec, x, k, metric, allowed, interleave)
 
 
 @_topk_op.register_fake
 def _topk_shape(data: Tensor, spec: str, x: Tensor, k: int, *args: Any) -> tuple[Tensor, Tensor]:
-    arguments.check_topk(data, spec, x, k, *args)
+    arguments.check_topk(data, spec, x, k, *args[:2])
     shape = *x.shape[:-1], k
     return x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int64)
 

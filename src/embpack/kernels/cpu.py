@@ -271,6 +271,14 @@ def scan_precisions(spec: str) -> tuple[int, ...]:
     return (16,) if precision.forced == 16 else (8, 16)
 
 
+@Derived
+def interleaved(data: Tensor, spec: str) -> Tensor:
+    """A table's rows as the core's first scan reads them fastest."""
+    out = empty_bytes(_core.interleave(_native(spec), _lend(data), None))
+    _core.interleave(_native(spec), _lend(data), to_dlpack(out))
+    return out
+
+
 def scan(
     data: Tensor,
     spec: str,
@@ -280,12 +288,14 @@ def scan(
     metric: str,
     lengths: Tensor | None,
     mask: Tensor | None,
+    interleave: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Unsorted scores and ids, which include each query's best `count` by rounded products."""
     rows, threads = arguments.table_shape(data, spec)[0], torch.get_num_threads()
     scores = _output(torch.float32, len(x), threads * count)
     ids = torch.empty_like(scores, dtype=torch.int64)
-    given = lengths, mask, scores, ids
+    gains = interleave and bits == 8 and _core.interleave(_native(spec), _lend(data), None)
+    given = lengths, mask, scores, ids, interleaved(data, spec) if gains else None
     searched = _native(spec), _lend(data), rows, _lend(x), _core.Metric[metric]
     _core.scan(*searched, *map(_lend, given), bits == 8, threads)
     return scores, ids

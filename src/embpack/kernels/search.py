@@ -74,6 +74,7 @@ class _Search:
     queries: Tensor  # float32, of length 1 for the cosine
     mask: Tensor | None  # [1 or queries, rows]
     few_ids: Tensor | None  # in place of a mask
+    interleave: bool
 
     def of(self, chosen: Tensor | slice) -> "_Search":
         mask = self.mask if self.mask is None or len(self.mask) == 1 else self.mask[chosen]
@@ -120,8 +121,8 @@ class _Search:
         data, spec, queries = self.data, self.spec, self.queries
         lengths = None if self.metric == "dot" else row_lengths(data, spec)
         if backend_for(data) is cpu:
-            count = best.scores.shape[1]
-            best.add(*cpu.scan(data, spec, queries, count, bits, self.metric, lengths, self.mask))
+            ranking = self.metric, lengths, self.mask, self.interleave
+            best.add(*cpu.scan(data, spec, queries, best.scores.shape[1], bits, *ranking))
             return
         for run in self._runs(_SCORES_AT_ONCE // len(queries) // BLOCK_ROWS * BLOCK_ROWS):
             scores = backend_for(data).linear_rows(data, spec, queries, run, bits)
@@ -185,7 +186,13 @@ def _restriction(allowed: Tensor | None, rows: int) -> tuple[Tensor | None, Tens
 
 
 def topk(
-    data: Tensor, spec: str, x: Tensor, k: int, metric: str, allowed: Tensor | None
+    data: Tensor,
+    spec: str,
+    x: Tensor,
+    k: int,
+    metric: str,
+    allowed: Tensor | None,
+    interleave: bool,
 ) -> tuple[Tensor, Tensor]:
     rows = arguments.check_topk(data, spec, x, k, metric, allowed)
     queries = checked_queries(x)
@@ -194,7 +201,7 @@ def topk(
     if scores.numel():
         if metric == "cosine":
             queries = normalize(queries, dim=1, eps=LEAST_LENGTH)
-        search = _Search(data, spec, metric, queries, *_restriction(allowed, rows))
+        search = _Search(data, spec, metric, queries, *_restriction(allowed, rows), interleave)
         rounded = backend_for(data).scan_precisions(spec) if search.few_ids is None else ()
         with torch.autocast(data.device.type, enabled=False):
             for start in range(0, len(queries), _QUERIES_AT_ONCE):
@@ -233,6 +240,7 @@ def rewriting_rows(data: Tensor, spec: str, ids: Tensor) -> Iterator[None]:
     yield
     row_lengths.forget(data)
     cpu.unpacked.forget(data)
+    cpu.interleaved.forget(data)
     if lengths is not None:
         lengths[ids] = _measure(data, spec, ids)
         row_lengths.keep(data, spec, lengths)

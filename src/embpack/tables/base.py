@@ -216,6 +216,7 @@ class Table:
         *,
         metric: str = "dot",
         allowed: Tensor | Sequence[int] | None = None,
+        interleave: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """The float32 scores and the ids of each query's `k` best rows, the best first.
 
@@ -226,9 +227,11 @@ class Table:
             metric: "dot", "cosine", or "l2", whose scores are Euclidean distances.
             allowed: The only rows to consider: their ids, a boolean mask `[rows]`, or a mask for
                 each query.
+            interleave: Keep a second copy of 2-bit rows that have one scale each, which an x86 CPU
+                scans faster. Other tables gain nothing by a copy, and get none.
         """
         k, allowed = search_arguments(x, k, allowed)
-        return kernels.topk(self.data, self.spec, x, k, metric, allowed)
+        return kernels.topk(self.data, self.spec, x, k, metric, allowed, bool(interleave))
 
     def __repr__(self) -> str:
         size = f"{self.bits_per_weight:.2f} bits a weight"
