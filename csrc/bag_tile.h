@@ -58,6 +58,13 @@ class Tile {
 
  private:
   using Sums = Floats[Units][kFields];
+  using Offsets = std::conditional_t<Kind == Scaling::row_f32, float, Floats>;
+
+  // Four 8-bit units share one load, and each masks its byte of every word. That needs no shuffle.
+  static constexpr bool kByWords = Bits == 8 && Units % 4 == 0 && Kind != Scaling::groups;
+  static constexpr int step_of(int unit, int field) {
+    return 1 << (kByWords ? unit % 4 % 3 * 8 : field * Bits);
+  }
 
   INLINE Tile(const Layout& layout, int first_unit)
       : layout_(layout), first_byte_(first_unit * kLanes), first_column_(first_unit * kUnitWidth) {
@@ -73,6 +80,12 @@ class Tile {
     prefetch(row, layout_.row_bytes - 1);
   }
 
+  static INLINE Ints bytes_of(const u8* from, int unit) {
+    if (!kByWords) return widen_bytes(from + unit * kLanes);
+    const Words words = load_once(from + unit / 4 * sizeof(Words));
+    return (Ints)(unit % 4 == 3 ? words >> 24 : words & 255 * step_of(unit, 0));
+  }
+
   static INLINE Floats field_of(Ints bytes, int field) {
     const int mask = ((1 << Bits) - 1) << field * Bits;
     if (field == kFields - 1) return to_floats(bytes);
@@ -81,25 +94,29 @@ class Tile {
     return to_floats(bytes & mask);
   }
 
-  INLINE void add_row(const u8* row, const u8* weight, Sums& sums, Floats& offsets) const {
-    Floats scale, offset;
+  INLINE void add_row(const u8* row, const u8* weight, Sums& sums, Offsets& offsets) const {
+    Floats scale;
+    Offsets offset;
     if constexpr (Kind == Scaling::groups) {
       const GroupTerms terms = load_terms(layout_, row, first_group_);
       scale = terms.scale;
       offset = fma(scale, -terms.zero, terms.offset);
       if (weight) scale *= load<float>(weight), offset *= load<float>(weight);
+    } else if constexpr (Kind == Scaling::row_f32) {
+      const float factor = weight ? load<float>(weight) : 1;
+      scale = splat(load<float>(row + layout_.code_bytes) * factor);
+      offset = load<float>(row + offset_at_) * factor;
     } else {
       // The row's scale in even lanes, and what follows it in odd ones.
       const u8* pair = row + layout_.code_bytes;
       using Pairs = unsigned __attribute__((vector_size(2 * kLanes)));
-      offset = Kind == Scaling::row_f16 ? from_halves((Halves)(Pairs{} + load<unsigned>(pair)))
-                                        : (Floats)repeat<8>(pair);
+      offset = from_halves((Halves)(Pairs{} + load<unsigned>(pair)));
       if (weight) offset *= load<float>(weight);
       scale = shuffle<even>(offset, offset);
     }
     offsets += offset;
     UNROLL for (int unit = 0; unit < Units; ++unit) {
-      const Ints bytes = widen_bytes(row + first_byte_ + unit * kLanes);
+      const Ints bytes = bytes_of(row + first_byte_, unit);
       const Floats factor = Kind == Scaling::groups ? permute(scale, group_[unit]) : scale;
       UNROLL for (int field = 0; field < kFields; ++field)
         sums[unit][field] = fma(field_of(bytes, field), factor, sums[unit][field]);
@@ -108,7 +125,7 @@ class Tile {
 
   INLINE void add_rows(const Bags& bags, const u8* weights, i64 at, i64 end, Sums& sums) const {
     const u8 *const *rows = bags.located.rows, *const *coming = rows + bags.ahead;
-    Floats offsets{};
+    Offsets offsets{};
     auto add = [&](i64 at, Sums& to) __attribute__((always_inline)) {
       fetch(coming[at]);
       add_row(rows[at], weights ? weights + 4 * at : nullptr, to, offsets);
@@ -123,14 +140,15 @@ class Tile {
     add_offsets(offsets, sums);
   }
 
-  INLINE void add_offsets(Floats offsets, Sums& sums) const {
+  INLINE void add_offsets(Offsets summed, Sums& sums) const {
+    Floats offsets = summed - Floats{};
     if (Kind != Scaling::groups)
       offsets = layout_.grid == Grid::offset ? shuffle<odd>(offsets, offsets)
                                              : shuffle<even>(offsets, offsets) * -layout_.zero;
     UNROLL for (int unit = 0; unit < Units; ++unit) {
       const Floats offset = Kind == Scaling::groups ? permute(offsets, group_[unit]) : offsets;
       UNROLL for (int field = 0; field < kFields; ++field) {
-        const int step = field < kFields - 1 ? 1 << field * Bits : 255 / ((1 << Bits) - 1);
+        const int step = kByWords || field < kFields - 1 ? step_of(unit, field) : 255 / ((1 << Bits) - 1);
         sums[unit][field] = fma(offset, splat(step), sums[unit][field]);
       }
     }
@@ -140,9 +158,13 @@ class Tile {
     UNROLL for (int unit = 0; unit < Units; ++unit) {
       Floats(&v)[kFields] = sums[unit];
       UNROLL for (int field = 0; field < kFields - 1; ++field) v[kFields - 1] -= v[field];
-      UNROLL for (int field = 0; field < kFields; ++field) v[field] *= factor / (1 << field * Bits);
+      UNROLL for (int field = 0; field < kFields; ++field) v[field] *= factor / step_of(unit, field);
       if constexpr (kFields == 4) zip(v[0], v[2]), zip(v[1], v[3]), zip(v[2], v[3]);
       if constexpr (kFields >= 2) zip(v[0], v[1]);
+    }
+    UNROLL for (int unit = 0; kByWords && unit < Units; unit += 4) {
+      Floats &a = *sums[unit], &b = *sums[unit + 1], &c = *sums[unit + 2], &d = *sums[unit + 3];
+      zip(a, c), zip(b, d), zip(c, d), zip(a, b);
     }
     const int left = layout_.width - first_column_;
     if (out.type == Type::f32 && left % kLanes == 0) {
@@ -164,6 +186,7 @@ class Tile {
 
   const Layout layout_;
   int first_byte_, first_column_, first_group_;
+  int offset_at_ = layout_.grid == Grid::offset ? layout_.offsets_at : layout_.code_bytes;  // or the scale, which implies it
   Ints group_[Units];  // of each unit, among the groups from first_group_ on
 };
 

@@ -53,23 +53,15 @@ class Located {
     const u64 base = u64(table.tiers[0]), tail_from = u64(table.tail_from);
     const u64 to_tail = u64(table.tail) - tail_from;
     const u8** const out = rows;
-    // For one id or a vector of them. The result is negative if one is out of range.
-    const auto locate = [=](auto id, i64 at) {
-      const auto address = base + id * row_bytes;
-      store(out + at, address + (to_tail & (((address - tail_from) >> 63) - 1)));
-      return id | (limit - 1 - id);
-    };
-    constexpr int kIds = kLanes / 2;
-    typedef Id Given __attribute__((vector_size(kIds * sizeof(Id))));
-    typedef u64 Wide __attribute__((vector_size(kIds * 8)));
-    Wide lanes{};
-    i64 at = 0;
-    for (; at + kIds <= count; at += kIds)
-      lanes |= locate(__builtin_convertvector(load<Given>(ids + at * sizeof(Id)), Wide), at);
-    u64 invalid = 0;
-    for (int lane = 0; lane < kIds; ++lane) invalid |= lanes[lane];
-    for (; at < count; ++at) invalid |= locate(u64(load<Id>(ids + at * sizeof(Id))), at);
-    return i64(invalid) >= 0;
+    const u64 in_place = min(limit, tail_from > base ? u64(ceil_div(tail_from - base, row_bytes)) : 0);  // the rest is in the tail
+    _Pragma("GCC unroll 4") for (i64 at = 0; at < count; ++at) {
+      const u64 id = load<Id>(ids + at * sizeof(Id));
+      store(out + at, base + id * row_bytes);
+      if (__builtin_expect(id < in_place, 1)) continue;
+      if (id >= limit) return false;
+      store(out + at, base + id * row_bytes + to_tail);
+    }
+    return true;
   }
 
   bool locate_any(const Table& table, Array ids, i64 begin, i64 count, Array row_map, i64 padding) {
