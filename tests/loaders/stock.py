@@ -143,6 +143,13 @@ def site(tmp_path_factory):
         server.shutdown()
 
 
+def served(model, site, name, output, **options):
+    """Exports the model to the site, and describes that to a loader."""
+    result = run_export(model, None, site[0] / name, target="onnx", **options)
+    request = {"folder": str(result.path), "model": name, "url": site[1], "task": result.task}
+    return request | {"lines": result.loading_lines, "texts": TEXTS, "output": output}
+
+
 @pytest.fixture(scope="session")
 def exported(site, tmp_path_factory):
     """For a case: the packed model, its tokenizer, and a request that describes its export."""
@@ -151,9 +158,7 @@ def exported(site, tmp_path_factory):
     def export(case):
         source, output = tmp_path_factory.mktemp(case), CASES[case][2]
         model = pack(float_model(case, source), is_encoder=output != "ids")
-        result = run_export(model, None, site[0] / case, target="onnx", portable="portable" in case)
-        request = {"folder": str(result.path), "model": case, "url": site[1], "task": result.task}
-        request |= {"lines": result.loading_lines, "texts": TEXTS, "output": output}
+        request = served(model, site, case, output, portable="portable" in case)
         request |= {"sound": SOUND} if case == "whisper" else {}
         return model, transformers.AutoTokenizer.from_pretrained(source), request
 
@@ -339,10 +344,7 @@ def exported_hybrid(name, site, tokenizer):
     model, folder = zoo.transformers_model(name), f"{name}-{len(tokenizer)}"
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model = pack(model, is_encoder=False)
-    result = run_export(model, None, site[0] / folder, target="onnx", tokenizer=tokenizer)
-    request = {"folder": str(result.path), "model": folder, "task": result.task, "texts": TEXTS}
-    request |= {"lines": result.loading_lines, "output": "ids", "url": site[1]}
-    return model, tokenizer, request
+    return model, tokenizer, served(model, site, folder, "ids", tokenizer=tokenizer)
 
 
 @pytest.mark.parametrize("name", HYBRIDS)

@@ -188,6 +188,13 @@ def _product(activations: Activations, table: Table, x: Tensor) -> Tensor:
         return table.linear(x)
 
 
+def _unpacked_product(table: Table, x: Tensor) -> Tensor:
+    """As under `compile(unpack=True)`."""
+    out = x.new_empty(len(x), table.rows)
+    cpu.many_linears([table.data], table.spec, x, "", True, out)
+    return out
+
+
 def own_head(rows: int, width: int, tokens: int) -> Case:
     """Our head kernels alone; `head` adds the peers."""
     tables = token_tables(rows, width)
@@ -199,6 +206,9 @@ def own_head(rows: int, width: int, tokens: int) -> Case:
             contenders[name], call=partial(_product, 8, table), tolerance=_BYTE_TOLERANCE
         )
         contenders[name.replace("embpack", "read")] = _reading(table)
+        if "trellis" in name and tokens == 1:
+            call = partial(_unpacked_product, table)
+            contenders[f"{name}, unpacked"] = replace(contenders[name], call=call)
     return Case(
         lambda: (torch.randn(tokens, width),), lambda x: x @ tables.values.T, contenders, cold=True
     )

@@ -30,7 +30,7 @@ from embpack.quantizers.allocation import (
     rows_by_tier,
     tier_curve,
 )
-from embpack.quantizers.survey import CHUNK_VALUES, row_chunks
+from embpack.quantizers.survey import row_chunks
 from embpack.quantizers.trellis import adaptive_format
 from embpack.storage.work import release_freed_memory
 
@@ -77,8 +77,7 @@ def allocate(plan: Plan, measured: Measurement) -> Allocation:
                 curve, take = _packed_curve(stack, choices, costs, plan)
             else:
                 curve, take = _adaptive_curve(weight, choices.transform, costs[weight.name])
-                if weight.shape.numel() >= CHUNK_VALUES:
-                    release_freed_memory()
+                release_freed_memory(weight.shape.numel())
         curves.append(curve)
         takes.append(take)
     allocation: dict[str, Allotment] = {}

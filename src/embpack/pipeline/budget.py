@@ -20,7 +20,7 @@ from embpack.pipeline.weights import PlannedWeight, float_parameter
 from embpack.quantizers import Settings
 from embpack.quantizers.adaptive import transform_for
 from embpack.quantizers.allocation import with_tier_rows
-from embpack.quantizers.survey import CHUNK_VALUES, row_chunks, survey
+from embpack.quantizers.survey import row_chunks, survey
 from embpack.quantizers.trellis import adaptive_format
 from embpack.sizes import Size, in_words
 from embpack.storage.manifest import Manifest, TableRecord
@@ -160,8 +160,7 @@ def _choices(weight: PlannedWeight, request: Request, *, is_encoder: bool) -> Ch
 def _adaptive_choices(weight: PlannedWeight, request: Request) -> Choices:
     settings, (rows, width) = weight.settings, weight.shape
     transform = transform_for(weight.matrix, settings.seed)
-    if rows * width >= CHUNK_VALUES:
-        release_freed_memory()
+    release_freed_memory(rows * width)
     if weight.role == "layer":  # a mean costs a layer more than it saves
         transform = transform._replace(mean=torch.zeros(width))
     like = adaptive_format(transform, settings.scale_dtype or torch.bfloat16, settings.codes)

@@ -36,7 +36,7 @@ from embpack.quantizers.adaptive import fit_tiers
 from embpack.quantizers.allocation import BudgetError
 from embpack.quantizers.dispatch import round_like
 from embpack.quantizers.observers import fit_observed
-from embpack.quantizers.survey import CHUNK_VALUES, survey
+from embpack.quantizers.survey import survey
 from embpack.quantizers.yaqa import unmoved_rows
 from embpack.storage.work import release_freed_memory
 from embpack.tables import Table
@@ -229,8 +229,7 @@ class _Fitter:
             part = replace(part, rounded=frozenset({weight.name}))
         self.fit |= self._checkpoint(replace(part, tables={weight.name: table}))
         self._decoded = None
-        if weight.shape.numel() >= CHUNK_VALUES:
-            release_freed_memory()
+        release_freed_memory(weight.shape.numel())
         progress.advance(FITTING, len(self.fit.tables), len(self._plan.weights))
 
     def _open_fold(self, weight: PlannedWeight) -> Fold | None:

@@ -23,6 +23,7 @@ from embpack.storage.atomic import reporting_write_errors
 
 _CHUNK_VALUES = 1 << 22
 _LEAST_SPILLED, _MAPPED_BYTES, _ALIGNMENT = 1 << 16, 1 << 27, 64
+_MANY_VALUES = 1 << 22
 
 
 def _bytes_of(tensor: Tensor) -> Any:
@@ -118,12 +119,13 @@ def private_folder(folder: Path) -> Path:
     return folder
 
 
-def release_freed_memory() -> None:
+def release_freed_memory(values: int) -> None:
     """glibc keeps the holes between small, lasting objects, and fits no aligned tensor in them.
 
     So a model's pass would grow by about 50 MB a layer. Other C libraries have no such call.
+    It takes milliseconds, so it is made only after work on many `values`.
     """
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if values >= _MANY_VALUES and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
@@ -154,8 +156,8 @@ class Spill:
     def _count(self, nbytes: int) -> None:
         self._moved += nbytes
         if self._moved >= _MAPPED_BYTES:
+            release_freed_memory(self._moved)
             self._moved = 0
-            release_freed_memory()
 
     def put(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Returns what reads it back."""
