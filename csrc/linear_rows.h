@@ -14,6 +14,9 @@ struct Step {
   // The bytes repeated across the vector, each copy shifted to another of their codes.
   static constexpr bool kRepeated = !kPaired && !Grouped && !Trellis && Bits < 8 && 8 % Bits == 0 && kBytes >= 4;
 
+  // With AVX2, trellis codes take a quarter fewer instructions if a run of them is first put in bytes.
+  static constexpr bool kStaged = Trellis && !kPaired && kLanes == 8;
+
   static constexpr int kApart = kPaired || kRepeated ? 8 / Bits : 1;  // the columns of adjacent codes
 
   template <class Codes>
@@ -34,7 +37,7 @@ struct Step {
     }
   }
 
-  Unpacker in_order{Bits * kVectors, Trellis && !kPaired};
+  Unpacker in_order{Bits * kVectors, Trellis && !kPaired && !kStaged};
 };
 
 constexpr int kRowsAtOnce = 4;  // they share the loads of the activations
@@ -112,21 +115,32 @@ NOINLINE void dot_whole(const RowProduct& product, const u8* const* starts, int 
   const i64 bytes = round_up(layout.code_bytes, S::kBytes);
   const u8* rows[kRowsAtOnce];
   UNROLL for (int r = 0; r < kRowsAtOnce; ++r) rows[r] = starts[r];
+  Ints staged[kRowsAtOnce][S::kStaged ? 1 + Sum::most_steps(Bits) : 1];  // the first is the step before
   for (int place = first; place < first + count; ++place) {
     const Ints* words = product.words;
     i64 at = 0;
     do {
       const bool is_first = at == 0;
       const i64 block_end = min(bytes, at + Sum::most_steps(Bits) / S::kVectors * S::kBytes);
+      if constexpr (S::kStaged) {
+        UNROLL for (int r = 0; r < kRowsAtOnce; ++r) staged[r][0] = is_first ? Ints{} : staged[r][Sum::most_steps(Bits)];
+        for (i64 from = at, step = 1; from < block_end; from += S::kBytes, ++step)
+          UNROLL for (int r = 0; r < kRowsAtOnce; ++r)
+            staged[r][step] = reader.in_order.template unpack<ByteCodes>(rows[r] + from, false).part[0];
+      }
       Sum running[kRowsAtOnce];
+      int step = 1;
       do {
         UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
           prefetch_stream(rows[r] + at);
           typename Sum::Codes codes[S::kVectors];
-          reader.unpack(rows[r] + at, at == 0, codes);
+          if constexpr (S::kStaged)
+            codes[0] = Sum::Codes::of_bytes(byte_levels<Bits>(reinterpret_cast<const u8*>(staged[r] + step)));
+          else
+            reader.unpack(rows[r] + at, at == 0, codes);
           UNROLL for (int v = 0; v < S::kVectors; ++v) running[r].add(codes[v], words + v * Sum::kWords);
         }
-        words += Sum::kWords * S::kVectors;
+        words += Sum::kWords * S::kVectors, ++step;
       } while ((at += S::kBytes) < block_end);
       UNROLL for (int r = 0; r < kRowsAtOnce; ++r)
         sums[r].totals[place] = is_first ? running[r].total() : sums[r].totals[place] + running[r].total();

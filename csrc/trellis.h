@@ -24,11 +24,13 @@ struct WindowLevels {
   alignas(64) u8 of[kMostTrellisBits + 1][128] = {};
   alignas(64) unsigned short as_shorts[kMostTrellisBits + 1][128] = {};
   alignas(16) u8 of_nibbles[2][16] = {};  // 4-bit windows, one table for each first bit
+  alignas(16) u8 of_codes[kMostTrellisBits + 1][128] = {};  // the same with the first bit above the code
   constexpr WindowLevels() {
     for (int bits = 1; bits <= kMostTrellisBits; ++bits)
       for (int window = 0; window < 128; ++window) {
         const int low = (window & ((1 << bits) - 1)) >> 1, top = window >> bits & 1;
         as_shorts[bits][window] = of[bits][window] = kLevelZero + trellis_level(bits, 4 * low + 2 * top + (window & 1));
+        of_codes[bits][(window & 1) << bits | top << (bits - 1) | low] = of[bits][window];
       }
     for (int window = 0; window < 32; ++window) of_nibbles[window & 1][window >> 1] = of[4][window];
   }
@@ -48,6 +50,23 @@ INLINE void nibble_levels(const u8* from, bool starts_row, Ints (&levels)[2]) {
   };
   levels[0] = look_up(own, last ^ older >> 4, (Chars)last < 0);
   levels[1] = look_up(own >> 4, last ^ last >> 4, (Chars)own & 8);
+}
+
+// The levels of codes that were unpacked to bytes. The three codes before lie before them.
+template <int Bits>
+INLINE Ints byte_levels(const u8* from) {
+  constexpr unsigned tops = 0x01010101 << (Bits - 1);
+  const Words own = load_once(from), last = load<Words>(from - 1), older = load<Words>(from - 2) ^ load<Words>(from - 3);
+  const u8* const table = kWindowLevels.of_codes[Bits];
+  if constexpr (Bits < 4) return shuffle_bytes(repeat<16>(table), (Ints)((own ^ (older & tops)) | (last & tops) << 1));
+  // A shuffle reads four bits of the code. Each further bit chooses between two results.
+  const Words choices[] = {own << 3, (own ^ older) << (8 - Bits), last << (8 - Bits)};
+  Chars found[8];
+  constexpr int count = Bits == 6 ? 8 : 4;
+  UNROLL for (int at = 0; at < count; ++at) found[at] = (Chars)shuffle_bytes(repeat<16>(table + 16 * at), (Ints)own);
+  UNROLL for (int left = count / 2, choice = Bits != 6; left; left /= 2, ++choice)
+    UNROLL for (int at = 0; at < left; ++at) found[at] = (Chars)choices[choice] < 0 ? found[2 * at + 1] : found[2 * at];
+  return (Ints)found[0];
 }
 
 // The levels of kStepCodes columns, one to a byte. It reads from two bytes before their codes.

@@ -53,6 +53,13 @@ def test_linear(assorted_tables, assert_near, tokens):
         assert error.max() < 1e-4, table
 
 
+def test_a_trellis_path_runs_through_a_long_row(make_adaptive):
+    """Sums are flushed every few thousand columns, and a path must not start anew there."""
+    table, x = make_adaptive(40, 9000, codes="trellis"), torch.randn(1, 9000)
+    values = table.dequantize()
+    assert ((table.linear(x) - F.linear(x, values)).abs() / reach(table, values, x)).max() < 1e-5
+
+
 @pytest.mark.parametrize("tokens", [2, 6, 65])
 def test_linear_with_8_bit_activations(assorted_tables, tokens):
     for table, values in assorted_tables:
