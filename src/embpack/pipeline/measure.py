@@ -42,7 +42,7 @@ FOR_FAST = Sampling(count=24, length=24, chat_share=1 / 8, written_share=5 / 8)
 FOR_LAYERS = Sampling(count=128, length=128, chat_share=1 / 6, written_share=5 / 8)
 # A Hessian needs tokens in proportion to its width. Ranges and experts need more, whatever that is.
 _TOKENS_A_COLUMN, _LEAST_TOKENS = 2, 3072
-_CHEAP_WORK = 7 * 10**11  # weights times tokens: a small model can afford more of them
+_CHEAP_WORK = 12 * 10**11  # weights times tokens: a small model can afford more of them
 CALIBRATING = "Calibrating"
 _SMALL_ROWS = 8192
 _KEPT_INPUTS = 64  # tokens, on which the rounding of a module's input is judged
