@@ -66,7 +66,9 @@ bool scan(const ScanCall& call) {
                                                     : rank_run<Metric::l2>;
 #if defined(EMBPACK_AVX2)
   std::optional<PairTables> pairs;
-  if (call.narrow && suits_pairs(call.format)) pairs.emplace(call.format.layouts[0], call.x);
+  // At 4 bits, lookups gain only what a few queries spend on adding up each row's lanes.
+  const bool gains = call.format.layouts[0].bits == 2 || (call.interleaved && queries <= 2);
+  if (call.narrow && gains && suits_pairs(call.format)) pairs.emplace(call.format.layouts[0], call.x);
 #endif
   const auto multiply = [&](const Table& run, [[maybe_unused]] i64 first, const Buffer& out) {
 #if defined(EMBPACK_AVX2)

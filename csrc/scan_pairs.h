@@ -1,8 +1,10 @@
-// A search's first scan of 2-bit rows with AVX2, which looks bytes up faster than it multiplies them.
+// A search's first scan of 2 and 4-bit rows with AVX2, which looks bytes up faster than it multiplies them.
 //
 // A query has a table for each two columns, with their product with all 16 pairs of codes. Rows are
 // transposed, one to a byte, so that one shuffle serves 32 of them. This is the fast scan of André,
 // Kermarrec and Le Scouarnec (2015). Entries have 6 bits, so four add up in a byte.
+// A 4-bit code is such a pair, whose second column counts four times the first. A row then has twice
+// as many entries to round, so they have 7 bits.
 #pragma once
 
 constexpr int kTileRows = sizeof(Ints);
@@ -15,7 +17,7 @@ INLINE i64 tile_bytes(const Layout& layout) { return kTileTerms + round_up(layou
 // Wider rows would overflow the 16-bit sums.
 INLINE bool suits_pairs(const Format& format) {
   const Layout& layout = format.layouts[0];
-  return !format.adaptive && layout.bits == 2 && layout.groups == 1 && layout.width <= 2048;
+  return !format.adaptive && layout.groups == 1 && layout.width <= (layout.bits == 2 ? 2048 : layout.bits == 4 ? 512 : 0);
 }
 
 class Interleaver {
@@ -77,12 +79,14 @@ class PairTables {
     for (i64 query = 0; query < queries_; ++query) {
       for (int at = 0; at < layout.width; at += kLanes) store(values + at, read(x, query * layout.width + at, layout.width - at));
       Terms& terms = terms_.as<Terms>()[query] = {0x1p-100f, 0, 0};
+      for (int at = 0; at < layout.width; ++at) terms.sum += values[at];
+      for (int at = layout.width; layout.bits == 4 && at--;) values[2 * at + 1] = 4 * values[at], values[2 * at] = values[at];
       for (const float* v = values; v < values + 4 * bytes_; v += 2)
-        terms.step = max(terms.step, (__builtin_fabsf(v[0]) + __builtin_fabsf(v[1])) * (3.f / 63));
+        terms.step = max(terms.step, (__builtin_fabsf(v[0]) + __builtin_fabsf(v[1])) * (3.f / (layout.bits == 4 ? 127 : 63)));
       u8* entry = tables_.as<u8>() + 32 * bytes_ * query;
       for (const float* v = values; v < values + 4 * bytes_; v += 2) {
         const float least = 3 * (min(v[0], 0.f) + min(v[1], 0.f));
-        terms.least += least, terms.sum += v[0] + v[1];
+        terms.least += least;
         for (int first = 0; first < 16; first += kLanes) {
           const Ints pair = lane_numbers() + first;
           const Floats product = to_floats(pair & 3) * v[0] + to_floats(pair >> 2) * v[1];
@@ -99,8 +103,9 @@ class PairTables {
     for (i64 first = 0; first < run.rows; first += kTileRows) {
       const u8* const tile = copy ? copy.data + (start + first) / kTileRows * tile_bytes(layout_) : tile_of(run, first);
       i64 query = 0;
-      for (; query + 4 <= queries_; query += 4) look_up<4>(tile, query, run.rows, first, out);
-      for (; query < queries_; ++query) look_up<1>(tile, query, run.rows, first, out);
+      for (; layout_.bits == 4 && query < queries_; ++query) look_up<1, 2>(tile, query, run.rows, first, out);
+      for (; query + 4 <= queries_; query += 4) look_up<4, 4>(tile, query, run.rows, first, out);
+      for (; query < queries_; ++query) look_up<1, 4>(tile, query, run.rows, first, out);
     }
   }
 
@@ -110,7 +115,7 @@ class PairTables {
     float step, least, sum;
   };
 
-  template <int Queries>
+  template <int Queries, int InByte>
   NOINLINE void look_up(const u8* tile, i64 query, i64 rows, i64 first, float* out) const {
     const i64 stride = 32 * bytes_;
     const u8* tables = tables_.as<u8>() + stride * query;
@@ -119,11 +124,12 @@ class PairTables {
       prefetch_stream(bytes);
       Ints pairs[4];
       UNROLL for (int i = 0; i < 4; ++i) pairs[i] = (Ints)(load<Words>(bytes + i / 2 * kTileRows) >> i % 2 * 4 & 0x0f0f0f0f);
-      UNROLL for (int q = 0; q < Queries; ++q) {
-        Shorts sum{};
-        UNROLL for (int i = 0; i < 4; ++i) sum += (Shorts)shuffle_bytes(repeat<16>(tables + q * stride + 16 * i), pairs[i]);
-        both[q] += sum, odd[q] += sum >> 8;
-      }
+      UNROLL for (int q = 0; q < Queries; ++q)
+        UNROLL for (int from = 0; from < 4; from += InByte) {
+          Shorts sum{};
+          UNROLL for (int i = from; i < from + InByte; ++i) sum += (Shorts)shuffle_bytes(repeat<16>(tables + q * stride + 16 * i), pairs[i]);
+          both[q] += sum, odd[q] += sum >> 8;
+        }
     }
     UNROLL for (int q = 0; q < Queries; ++q) {
       const Shorts sums[2] = {both[q] - (odd[q] << 8), odd[q]};

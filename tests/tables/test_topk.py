@@ -71,24 +71,25 @@ def test_agrees_with_sorting(tables, metric, precision):
             assert_best(table, torch.randn(10, 40), 10, metric)
 
 
-@pytest.mark.parametrize("width", [1, 50, 64, 130, 2048, 2052])
+@pytest.mark.parametrize("width", [1, 50, 64, 130, 512, 2048, 2052])
+@pytest.mark.parametrize(("bits", "interleave"), [(2, False), (2, True), (4, True)])
 @pytest.mark.parametrize("grid", ["offset", "zero_point", "centered"])
-def test_the_first_scan_of_2_bit_rows_is_near_the_true_scores(width, grid):
+def test_the_first_scan_by_lookups_is_near_the_true_scores(width, bits, interleave, grid):
     """A wrong one would hide behind the second, more precise scan."""
-    for rows, queries in (31, 1), (97, 6):
-        table = embpack.quantize(torch.randn(rows, width), bits=2, group_size="row", grid=grid)
+    for rows, queries in (31, 1), (70, 2), (97, 6):
+        table = embpack.quantize(torch.randn(rows, width), bits=bits, group_size="row", grid=grid)
         x = torch.randn(queries, width)
-        scores, ids = cpu.scan(table.data, table.spec, x, rows, 8, "dot", None, None)
+        scores, ids = cpu.scan(table.data, table.spec, x, rows, 8, "dot", None, None, interleave)
         expected = (x @ table.dequantize().T).gather(1, ids.clamp(min=0))[ids >= 0]
         assert len(expected) == rows * queries
         assert (scores[ids >= 0] - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.usefixtures("instruction_set")
-@pytest.mark.parametrize(("rows", "width"), [(33, 50), (20_000, 64)])
-def test_an_interleaved_copy_finds_the_same_rows_and_follows_its_table(rows, width):
+@pytest.mark.parametrize(("rows", "width", "bits"), [(33, 50, 2), (20_000, 64, 2), (9000, 96, 4)])
+def test_an_interleaved_copy_finds_the_same_rows_and_follows_its_table(rows, width, bits):
     with torch.inference_mode():
-        table = embpack.quantize(torch.randn(rows, width), bits=2, group_size="row")
+        table = embpack.quantize(torch.randn(rows, width), bits=bits, group_size="row")
     for x in torch.randn(1, width), torch.randn(6, width):
         torch.testing.assert_close(table.topk(x, 3, interleave=True)[0], table.topk(x, 3)[0])
         embpack.update(table, [rows - len(x)], x[:1] * 9)

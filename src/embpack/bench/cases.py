@@ -295,7 +295,7 @@ def top_rows(rows: int, width: int, bits: int, queries: int) -> Case:
     }
     packed = tables["embpack"]
     assert isinstance(packed, PackedTable)
-    if bits == 2:
+    if bits == 2 or queries == 1:
         copying = partial(packed.topk, k=_K, interleave=True)
         contenders["embpack, interleaved"] = replace(contenders["embpack"], call=copying)
     sorting = Contender(lambda x: packed.linear(x).topk(_K)[0])

@@ -227,8 +227,8 @@ class Table:
             metric: "dot", "cosine", or "l2", whose scores are Euclidean distances.
             allowed: The only rows to consider: their ids, a boolean mask `[rows]`, or a mask for
                 each query.
-            interleave: Keep a second copy of 2-bit rows that have one scale each, which an x86 CPU
-                scans faster. Other tables gain nothing by a copy, and get none.
+            interleave: Keep a second copy of 2 or 4-bit rows that have one scale each, which an x86
+                CPU scans faster for a single query. A table that would gain nothing gets none.
         """
         k, allowed = search_arguments(x, k, allowed)
         return kernels.topk(self.data, self.spec, x, k, metric, allowed, bool(interleave))
