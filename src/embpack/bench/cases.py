@@ -330,6 +330,8 @@ def all_cases() -> dict[str, Callable[[], Case]]:
         cases[f"head/{rows}x{width}/{count}tokens"] = partial(head, rows, width, count)
     for bits, count in product((4, 2), (1, 64)):
         cases[f"topk/{bits}bit/{count}queries"] = partial(top_rows, *_VECTORS, bits, count)
+    for bits in 4, 2:
+        cases[f"topk/{bits}bit/narrow"] = partial(top_rows, 2_000_000, 96, bits, 1)
     for (rows, width), count in product(((200_000, 384), (600_000, 96)), (1, 8, 32)):
         cases[f"topk/{rows}x{width}/{count}queries"] = partial(top_or_sorted, rows, width, count)
     return cases

@@ -9,7 +9,7 @@ Attention reads only the filled part instead, where it lies.
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
