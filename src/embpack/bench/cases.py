@@ -191,7 +191,8 @@ def _product(activations: Activations, table: Table, x: Tensor) -> Tensor:
 def _unpacked_product(table: Table, x: Tensor) -> Tensor:
     """As under `compile(unpack=True)`."""
     out = x.new_empty(len(x), table.rows)
-    cpu.many_linears([table.data], table.spec, x, "", True, out)
+    with kernels.use_activations(16):
+        cpu.many_linears([table.data], table.spec, x, "", True, out)
     return out
 
 
