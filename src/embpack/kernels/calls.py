@@ -254,8 +254,10 @@ def _topk_op(
 
 
 @_topk_op.register_fake
-def _topk_shape(data: Tensor, spec: str, x: Tensor, k: int, *args: Any) -> tuple[Tensor, Tensor]:
-    arguments.check_topk(data, spec, x, k, *args[:2])
+def _topk_shape(
+    data: Tensor, spec: str, x: Tensor, k: int, metric: str, allowed: Tensor | None, *_: Any
+) -> tuple[Tensor, Tensor]:
+    arguments.check_topk(data, spec, x, k, metric, allowed)
     shape = *x.shape[:-1], k
     return x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int64)
 

@@ -8,14 +8,21 @@ from torch import Tensor
 
 from embpack.torch_internals import writes_to
 
+# By storage, since a module makes a new table over the same bytes.
+_KNOWN: WeakKeyDictionary[torch.UntypedStorage, dict[object, tuple[int, Tensor]]]
+_KNOWN = WeakKeyDictionary()
+
+
+def forget_derived(data: Tensor) -> None:
+    """Drop all that was made from these bytes, for a write that torch may not count."""
+    _KNOWN.pop(data.untyped_storage(), None)
+
 
 class Derived:
-    """Kept by storage, since a module makes a new table over the same bytes."""
+    """A function of a table's bytes and format, whose results are kept."""
 
     def __init__(self, make: Callable[[Tensor, str], Tensor]) -> None:
         self._make = make
-        self._known: WeakKeyDictionary[torch.UntypedStorage, dict[object, tuple[int, Tensor]]]
-        self._known = WeakKeyDictionary()
 
     def __call__(self, data: Tensor, spec: str) -> Tensor:
         if (value := self.known(data, spec)) is None:
@@ -23,13 +30,10 @@ class Derived:
         return value
 
     def known(self, data: Tensor, spec: str) -> Tensor | None:
-        own = self._known.get(data.untyped_storage(), {})
-        writes, value = own.get((data.storage_offset(), data.shape, spec), (-1, None))
+        own = _KNOWN.get(data.untyped_storage(), {})
+        writes, value = own.get((self, data.storage_offset(), data.shape, spec), (-1, None))
         return value if writes == writes_to(data) else None
 
     def keep(self, data: Tensor, spec: str, value: Tensor) -> None:
-        own = self._known.setdefault(data.untyped_storage(), {})
-        own[data.storage_offset(), data.shape, spec] = writes_to(data), value
-
-    def forget(self, data: Tensor) -> None:
-        self._known.pop(data.untyped_storage(), None)
+        own = _KNOWN.setdefault(data.untyped_storage(), {})
+        own[self, data.storage_offset(), data.shape, spec] = writes_to(data), value

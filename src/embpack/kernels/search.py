@@ -19,7 +19,7 @@ from embpack.formats import AdaptiveFormat, format_from_spec
 from embpack.formats.adaptive import BLOCK_ROWS, PLACE_BITS
 from embpack.kernels import arguments, cpu, reference
 from embpack.kernels.backends import backend_for
-from embpack.kernels.derived import Derived
+from embpack.kernels.derived import Derived, forget_derived
 
 _QUERIES_AT_ONCE = 128
 _SCORES_AT_ONCE = 1 << 25  # on a GPU
@@ -238,9 +238,7 @@ def rewriting_rows(data: Tensor, spec: str, ids: Tensor) -> Iterator[None]:
     """Keeps what is derived from the bytes up to date while the block writes these rows."""
     lengths = row_lengths.known(data, spec)
     yield
-    row_lengths.forget(data)
-    cpu.unpacked.forget(data)
-    cpu.interleaved.forget(data)
+    forget_derived(data)
     if lengths is not None:
         lengths[ids] = _measure(data, spec, ids)
         row_lengths.keep(data, spec, lengths)
