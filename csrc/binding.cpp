@@ -16,12 +16,12 @@ using namespace embpack;
 
 namespace {
 
-Type type_of(nb::dlpack::dtype dtype) {
+Type type_of(nb::dlpack::dtype dtype, bool is_mask) {
   using Code = nb::dlpack::dtype_code;
   const auto is = [dtype](Code code, int bits) {
     return dtype.code == static_cast<u8>(code) && dtype.bits == bits && dtype.lanes == 1;
   };
-  if (is(Code::UInt, 8) || is(Code::Bool, 8)) return Type::u8;
+  if (is(Code::UInt, 8) || (is_mask && is(Code::Bool, 8))) return Type::u8;
   if (is(Code::Int, 64)) return Type::i64;
   if (is(Code::Int, 32)) return Type::i32;
   if (is(Code::Float, 32)) return Type::f32;
@@ -31,7 +31,7 @@ Type type_of(nb::dlpack::dtype dtype) {
 }
 
 // Borrows the tensor. The capsule is not consumed, and keeps it alive until the call returns.
-Array array_of(nb::handle capsule) {
+Array array_of(nb::handle capsule, bool is_mask = false) {
   if (capsule.is_none()) return {};
   const auto* tensor = static_cast<nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
   if (!tensor) throw nb::python_error();
@@ -43,8 +43,10 @@ Array array_of(nb::handle capsule) {
     require(!__builtin_mul_overflow(size, tensor->shape[axis], &size), "the tensor is too large");
   }
   require(size == 0 || (contiguous && tensor->data), "tensors must be contiguous and hold data");
-  return {static_cast<u8*>(tensor->data) + tensor->byte_offset, size, type_of(tensor->dtype)};
+  return {static_cast<u8*>(tensor->data) + tensor->byte_offset, size, type_of(tensor->dtype, is_mask)};
 }
+
+Array mask_of(nb::handle capsule) { return array_of(capsule, true); }
 
 template <class Call>
 void run_unlocked(const Call& call) {
@@ -113,13 +115,13 @@ bool linear(const std::vector<const Product*>& products, nb::tuple datas, Capsul
 
 void scan(const Format& format, Capsule data, i64 rows, Capsule x, Metric metric, Capsule lengths, Capsule mask,
           Capsule scores, Capsule ids, Capsule interleaved, bool narrow, int parts) {
-  run_unlocked(ScanCall{format, array_of(data), rows, array_of(x), metric, array_of(lengths), array_of(mask),
+  run_unlocked(ScanCall{format, array_of(data), rows, array_of(x), metric, array_of(lengths), mask_of(mask),
                         array_of(scores), array_of(ids), array_of(interleaved), narrow, parts});
 }
 
 void attend(Capsule queries, Capsule keys, Capsule values, Capsule mask, Capsule out, i64 group, i64 places,
             i64 width, float scale, int threads) {
-  run_unlocked(AttendCall{array_of(queries), array_of(keys), array_of(values), array_of(mask), array_of(out), group,
+  run_unlocked(AttendCall{array_of(queries), array_of(keys), array_of(values), mask_of(mask), array_of(out), group,
                           places, width, scale, threads});
 }
 
